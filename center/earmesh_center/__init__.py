@@ -1,0 +1,1 @@
+"""The center: blocks in, locations out."""

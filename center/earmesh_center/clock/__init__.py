@@ -1,0 +1,1 @@
+"""Puts every node on one clock."""

@@ -1,0 +1,1 @@
+"""Tells where sounds are in a room."""

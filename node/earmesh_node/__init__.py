@@ -1,0 +1,1 @@
+"""A node: captures sound, encodes it and sends it to a center."""

@@ -1,0 +1,11 @@
+"""Array types. Audio is ``(n_samples, n_mics)`` and positions are ``(n, 3)``."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Complexes = NDArray[np.complexfloating[Any, Any]]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]

@@ -1,0 +1,1 @@
+"""Scenes, their sound, and emulated nodes that run the real node code."""
