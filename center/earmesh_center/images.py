@@ -1,0 +1,117 @@
+"""The image model of a box room, from many points to the microphones at once.
+
+pyroomacoustics lists the images of one point. An image is that point mirrored and shifted, and
+paths are reciprocal, so the one list gives the images of every microphone, and those serve every
+cell of a dictionary.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy.fft
+
+from earmesh_protocol.arrays import Complexes, Floats
+from earmesh_protocol.constants import RATE_HZ
+from earmesh_protocol.site import Room
+
+MAX_ORDER = 40
+_NEAREST_M = 0.05  # a point on top of a microphone must not be infinitely loud
+_OVERSAMPLING = 4  # keeps the aliases of linear interpolation 34 dB down
+_CHUNK_VALUES = 1 << 16  # stays in the processor's cache
+
+
+@dataclass(frozen=True, eq=False)
+class ImageModel:
+    """The microphones and their reflections in the walls."""
+
+    images_m: Floats  # (n_mics, n_images, 3)
+    gains: Floats  # (n_images,), what the walls leave of the amplitude
+    speed_m_s: float
+
+    @classmethod
+    def of(
+        cls, room: Room | None, mics_m: Floats, *, speed_m_s: float, depth_db: float = 30.0
+    ) -> Self:
+        """Reflections up to the order at which the walls have absorbed ``depth_db``.
+
+        The walls absorb evenly, as Sabine's formula asks for the room's RT60. No room, or an
+        RT60 that is shorter than any walls could give, is the free field.
+        """
+        free_field = cls(mics_m[:, None], np.ones(1), speed_m_s)
+        if room is None or not room.rt60:
+            return free_field
+        import pyroomacoustics as pra  # takes a second, so only when there are walls
+
+        try:
+            absorption, order = pra.inverse_sabine(room.rt60, room.size, speed_m_s)
+        except ValueError:
+            return free_field
+        loss_db = -10 * math.log10(max(1 - absorption, 1e-9))
+        order = min(order, math.ceil(depth_db / loss_db), MAX_ORDER)
+        centre_m = np.array(room.size) / 2
+        box = pra.ShoeBox(room.size, materials=pra.Material(absorption), max_order=order)
+        box.add_source(centre_m)
+        box.add_microphone(centre_m / 2)
+        box.image_source_model()
+        (source,) = box.sources
+        mirrors = 1 - 2 * (source.orders_xyz.T % 2)
+        images_m = source.images.T + mirrors * (mics_m[:, None] - centre_m)
+        return cls(images_m, source.damping[0], speed_m_s)
+
+    def spectra(self, points_m: Floats, n_fft: int, n_freqs: int | None = None) -> Complexes:
+        """Green's functions: the sum of ``gain / d * exp(-2πi f d / c)`` over the images.
+
+        Parameters
+        ----------
+        points_m : (n_points, 3)
+        n_fft : int
+            The frequencies are those of a real FFT of this length at 16 kHz. If it is longer
+            than the echoes, the inverse FFT gives the impulse responses, with no added delay.
+        n_freqs : int, optional
+            Compute only the lowest frequencies, which is faster.
+
+        Returns
+        -------
+        (n_points, n_mics, n_freqs)
+
+        Examples
+        --------
+        >>> model = ImageModel.of(None, np.zeros((1, 3)), speed_m_s=320)
+        >>> response = np.fft.irfft(model.spectra(np.array([[2.0, 0, 0]]), 256))[0, 0]
+        >>> int(response.argmax()), round(float(response.max()), 1)
+        (100, 0.5)
+        """
+        n_freqs = n_freqs or n_fft // 2 + 1
+        n_taps = scipy.fft.next_fast_len(2 * _OVERSAMPLING * max(n_freqs - 1, 1), real=True)
+        taps_per_m = n_taps / n_fft * RATE_HZ / self.speed_m_s
+        droop = np.sinc(np.arange(n_freqs, dtype=np.float32) / n_taps) ** 2
+        spectra = np.empty((len(points_m), len(self.images_m), n_freqs), np.complex64)
+        chunk = max(1, _CHUNK_VALUES // max(len(self.gains), n_taps))
+        gains = self.gains.astype(np.float32)
+        for mic, images_m in enumerate(self.images_m):
+            # |p - i|² = (p, |p|², 1) · (-2 i, 1, |i|²) is one matrix product.
+            near_m, far_m = points_m - images_m.mean(axis=0), images_m - images_m.mean(axis=0)
+            left = np.column_stack([near_m, np.vecdot(near_m, near_m), np.ones(len(near_m))])
+            right = np.vstack([-2 * far_m.T, np.ones(len(far_m)), np.vecdot(far_m, far_m)])
+            left, right = left.astype(np.float32), right.astype(np.float32)
+            for first in range(0, len(points_m), chunk):
+                rows = slice(first, first + chunk)
+                distance_m = np.sqrt(np.maximum(left[rows] @ right, _NEAREST_M**2))
+                pulses = _pulses(distance_m * taps_per_m, gains / distance_m, n_taps)
+                spectra[rows, mic] = scipy.fft.rfft(pulses)[:, :n_freqs] / droop
+        return spectra
+
+
+def _pulses(delays: Floats, amplitudes: Floats, n_taps: int) -> Floats:
+    """``(n_rows, n_taps)``: each row's pulses, shared between two taps and wrapped around."""
+    n_rows = len(delays)
+    length = (int(delays.max() + 1) // n_taps + 1) * n_taps
+    whole = np.floor(delays)
+    late = amplitudes * (delays - whole)
+    index = (whole.astype(np.intp) + length * np.arange(n_rows)[:, None]).ravel()
+    taps = np.zeros(n_rows * length, np.float32)
+    np.add.at(taps, index, (amplitudes - late).ravel())
+    np.add.at(taps[1:], index, late.ravel())
+    return taps.reshape(n_rows, -1, n_taps).sum(axis=1)
