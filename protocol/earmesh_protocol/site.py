@@ -1,23 +1,97 @@
-"""The site: where the microphones are and where to search."""
+"""The site: where the microphones are and where to search. `docs/site.md` describes its file."""
+
+import math
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from earmesh_protocol.arrays import Floats
+from earmesh_protocol.boards import BOARDS
+from earmesh_protocol.constants import MAX_MICS, RATE_HZ
+from earmesh_protocol.errors import FieldError
+from earmesh_protocol.pose import Pose
 
-Point = tuple[float, float, float]
-Span = tuple[float, float]
+SITE_VERSION = 1
+MAX_NODES = 128
+MAX_ZONES = 1024
+MAX_EXTENT_M = 100
+MAX_HEIGHT_M = 50
+MAX_REACH_M = 30
+"""How far from the area a microphone may be."""
+MIN_SPACING_M = 0.001
+_METRES = "lengths are in metres, not centimetres or millimetres"
+
+
+def _within(low: float, high: float, unit: str) -> AfterValidator:
+    def check(value: float) -> float:
+        if not low <= value <= high:
+            raise ValueError(f"{value:g} is not between {low:g} and {high:g}; {unit}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _rule(holds: Callable[..., object], cause: str) -> AfterValidator:
+    def check(value: object) -> object:
+        if not holds(value):
+            raise ValueError(cause.format(value))
+        return value
+
+    return AfterValidator(check)
+
+
+def _known_board(name: str) -> str:
+    if name not in BOARDS:
+        choices = get_close_matches(name.lower(), BOARDS) or BOARDS
+        raise ValueError(f"unknown board {name!r}; try {', '.join(choices)}")
+    return name
+
+
+Coordinate = Annotated[float, _within(-1e4, 1e4, _METRES)]
+Height = Annotated[float, _within(-MAX_HEIGHT_M, MAX_HEIGHT_M, _METRES)]
+Length = Annotated[float, _within(0.1, MAX_EXTENT_M, _METRES)]
+Degrees = Annotated[float, _within(-720, 720, "angles are in degrees")]
+Hertz = Annotated[float, _within(0, RATE_HZ / 2, "frequencies are in Hz")]
+Point = tuple[Coordinate, Coordinate, Height]
+_RISING = _rule(lambda span: span[0] < span[1], "must be [low, high], with low below high")
+Span = Annotated[tuple[Coordinate, Coordinate], _RISING]
+Heights = Annotated[tuple[Height, Height], _rule(lambda z: z[0] <= z[1], "must be [low, high]")]
+Band = Annotated[
+    tuple[Hertz, Hertz],
+    _rule(lambda band: band[1] - band[0] >= 50, "must be [low, high] in Hz, 50 Hz apart or more"),
+]
+Name = Annotated[
+    str,
+    Field(min_length=1, max_length=64),
+    _rule(str.isprintable, "{!r} holds a character that cannot be printed"),
+]
+Version = Annotated[
+    int,
+    _rule(
+        lambda version: version == SITE_VERSION,
+        f"this earmesh reads version {SITE_VERSION}, not {{}}; a newer file needs a newer earmesh",
+    ),
+]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    """A part of a file that people write: immutable, finite, and with no unknown key."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
 
 class Room(Section):
     """A box with one corner at the origin."""
 
-    size: Point
-    rt60: float
+    size: tuple[Length, Length, Length]
+    """Along x, y and z, in metres."""
+    rt60: Annotated[float, _within(0, 20, "rt60 is in seconds")] = 0.4
+    """Reverberation time, in seconds."""
 
 
 class Box(Section):
@@ -25,15 +99,21 @@ class Box(Section):
 
     x: Span
     y: Span
-    z: Span | None = None
+    z: Heights | None = None
+    """Every height, if left out."""
 
 
 class Area(Section):
+    """Where to search, in metres."""
+
     x: Span
     y: Span
-    z: float | Span
-    cell: float = 0.25
-    exclude: tuple[Box, ...] = ()
+    z: Height | Heights
+    """One height, or [low, high] to search in 3-D."""
+    cell: Annotated[float, _within(0.01, 4, _METRES)] = 0.25
+    """The dictionary's cell size, in metres."""
+    exclude: tuple[Box, ...] = Field((), max_length=256)
+    """Regions in which no source is reported."""
 
     @property
     def bounds_m(self) -> Floats:
@@ -41,30 +121,171 @@ class Area(Section):
         z = self.z if isinstance(self.z, tuple) else (self.z, self.z)
         return np.array([self.x, self.y, z], float).T
 
+    @model_validator(mode="after")
+    def _fits_a_hall(self) -> Self:
+        for axis, (low, high) in (("x", self.x), ("y", self.y)):
+            if high - low > MAX_EXTENT_M:
+                raise FieldError(f"spans {high - low:g} m, over {MAX_EXTENT_M}; {_METRES}", axis)
+        return self
+
 
 class Node(Section):
-    name: str
-    mics: tuple[Point, ...]
+    """Microphones that share a sound card: either listed, or a board with its pose."""
+
+    name: Name
+    mics: Annotated[tuple[Point, ...], Field(min_length=1, max_length=MAX_MICS)] | None = None
+    """Each microphone's [x, y, z] in the room frame, in metres and in channel order."""
+    board: (
+        Annotated[str, AfterValidator(_known_board), Field(json_schema_extra={"enum": [*BOARDS]})]
+        | None
+    ) = None
+    """A preset."""
+    channels: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    """The board's channels that the node sends, counted from 0; all raw ones if left out."""
+    position: Point | None = None
+    """The board's centre, in metres."""
+    yaw: Degrees = 0.0
+    """Degrees anticlockwise, seen from above."""
+    tilt: Degrees = 0.0
+    """Degrees by which the board's +x edge is raised."""
+    roll: Degrees = 0.0
+    """Degrees by which the board's +y edge is raised."""
+    flip: bool = False
+    """The board is upside down, which mirrors its y."""
 
     @property
     def mics_m(self) -> Floats:
         """``(n_mics, 3)`` in the room frame, in channel order."""
-        return np.array(self.mics, float)
-
-
-class Site(Section):
-    room: Room | None = None
-    area: Area
-    speed_of_sound: float | None = None
-    band: Span | None = None
-    """Frequencies to listen to, in Hz."""
-    nodes: tuple[Node, ...]
+        return np.array(self.mics, float) if self.mics else self.pose.place(self.board_m)
 
     @property
-    def speed_m_s(self) -> float:
-        return self.speed_of_sound or 343.0
+    def pose(self) -> Pose:
+        """Of a board."""
+        assert self.position is not None
+        return Pose(self.position, self.yaw, self.tilt, self.roll, self.flip)
+
+    @property
+    def board_m(self) -> Floats:
+        """``(n_mics, 2)``: the microphones on a board, in channel order."""
+        assert self.board is not None
+        board = BOARDS[self.board]
+        return np.array([board.mics_m[channel] for channel in self.channels or board.channels])
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if self.mics is not None:
+            for key in ("board", "channels", "position", "yaw", "tilt", "roll", "flip"):
+                if getattr(self, key):
+                    raise FieldError("cannot go with mics, which are in the room frame", key)
+        elif self.board is None or self.position is None:
+            raise ValueError("needs either mics, or a board and its position")
+        elif not set(self.channels or ()) <= set(raw := BOARDS[self.board].channels):
+            raise FieldError(f"the raw channels of {self.board} are {list(raw)}", "channels")
+        return self
+
+
+class Layout(Section):
+    """One space and the nodes that listen to it."""
+
+    room: Room | None = None
+    area: Area
+    nodes: tuple[Node, ...] = Field(min_length=1, max_length=MAX_NODES)
 
     @property
     def mics_m(self) -> Floats:
         """``(n_mics, 3)``: every node's microphones, in the site's order."""
         return np.concatenate([node.mics_m for node in self.nodes])
+
+    @model_validator(mode="after")
+    def _is_plausible(self) -> Self:
+        _refuse_twins((node.name, ("nodes", index)) for index, node in enumerate(self.nodes))
+        low_m, high_m = self.area.bounds_m
+        mics_m = self.mics_m
+        owners = [(i, mic) for i, node in enumerate(self.nodes) for mic in range(len(node.mics_m))]
+        nearest_m = math.inf
+        for count, (index, mic) in enumerate(owners):
+            place = ("nodes", index, "mics", mic) if self.nodes[index].mics else ("nodes", index)
+            reach_m = np.linalg.norm(mics_m[count] - mics_m[count].clip(low_m, high_m))
+            if reach_m > MAX_REACH_M:
+                raise FieldError(f"lies {reach_m:.0f} m from the area; {_METRES}", *place)
+            gaps_m = np.linalg.norm(mics_m[:count] - mics_m[count], axis=1)
+            nearest_m = gaps_m.min(initial=nearest_m)
+            if nearest_m < MIN_SPACING_M:
+                other, twin = owners[gaps_m.argmin()]
+                cause = f"is at the same point as microphone {twin} of {self.nodes[other].name!r}"
+                raise FieldError(f"microphone {mic} {cause}", *place)
+        # A table top in centimetres passes for a hall, but for the size of its arrays.
+        arrays = sum(len(node.mics or ()) > 1 for node in self.nodes)
+        if arrays > 1 and nearest_m > 2.5 and max(high_m - low_m) > MAX_EXTENT_M / 2:
+            raise FieldError(f"no two microphones are within {nearest_m:g} m; {_METRES}", "nodes")
+        return self
+
+
+class Settings(Section):
+    """What holds for a whole file."""
+
+    version: Version = SITE_VERSION
+    """Of the file's format."""
+    speed_of_sound: Annotated[float, _within(200, 2000, "the speed is in m/s")] | None = None
+    """In m/s; 343 if neither it nor the temperature is given."""
+    temperature: Annotated[float, _within(-50, 55, "the temperature is in °C")] | None = None
+    """Of the air, in °C."""
+    band: Band | None = None
+    """Frequencies to listen to, in Hz."""
+
+    @property
+    def speed_m_s(self) -> float:
+        if self.temperature is not None:
+            return 331.3 * math.sqrt(1 + self.temperature / 273.15)
+        return self.speed_of_sound or 343.0
+
+    @model_validator(mode="after")
+    def _has_one_speed(self) -> Self:
+        if self.temperature is not None and self.speed_of_sound is not None:
+            raise FieldError("give either temperature or speed_of_sound", "temperature")
+        return self
+
+
+class Site(Layout, Settings):
+    """One space, as one pipeline serves it."""
+
+    zone: Name | None = None
+    """The name that its locations carry."""
+
+
+class Zone(Layout):
+    """One space of a building, in a frame of its own."""
+
+    name: Name
+
+
+class Building(Settings):
+    """A site file with zones."""
+
+    zones: tuple[Zone, ...] = Field(min_length=1, max_length=MAX_ZONES)
+
+    def split(self) -> list[Site]:
+        """One site a zone."""
+        settings = {key: getattr(self, key) for key in Settings.model_fields}
+        return [
+            Site(zone=zone.name, room=zone.room, area=zone.area, nodes=zone.nodes, **settings)
+            for zone in self.zones
+        ]
+
+    @model_validator(mode="after")
+    def _has_unique_names(self) -> Self:
+        _refuse_twins((zone.name, ("zones", index)) for index, zone in enumerate(self.zones))
+        _refuse_twins(
+            (node.name, ("zones", z, "nodes", n))
+            for z, zone in enumerate(self.zones)
+            for n, node in enumerate(zone.nodes)
+        )
+        return self
+
+
+def _refuse_twins(names: Iterable[tuple[str, tuple[str | int, ...]]]) -> None:
+    seen = set()
+    for name, place in names:
+        if name in seen:
+            raise FieldError(f"duplicate name: {name!r} is used twice", *place, "name")
+        seen.add(name)
