@@ -9,6 +9,8 @@ import numpy as np
 from earmesh_protocol.arrays import Bools, Floats, Ints
 from earmesh_protocol.site import Site
 
+ARRAY_SIZE_M = 0.3
+
 
 def distances_m(points_m: Floats, mics_m: Floats) -> Floats:
     """Distance from each point ``(..., 3)`` to each microphone ``(n_mics, 3)``.
@@ -53,6 +55,27 @@ class Geometry:
     def centres_m(self) -> Floats:
         """``(n_nodes, 3)``: the mean of each node's microphones."""
         return np.array([self.mics_m[mics].mean(axis=0) for mics in self.mics_of_node])
+
+    @cached_property
+    def array_of_mic(self) -> Ints:
+        """``(n_mics,)``: an array is the microphones of a node that lie close together."""
+        first = np.arange(len(self.mics_m))
+        for mics in self.mics_of_node:
+            near = distances_m(self.mics_m[mics], self.mics_m[mics]) <= ARRAY_SIZE_M
+            for mic, neighbour in enumerate(near.argmax(axis=1), mics.start):
+                first[mic] = first[mics.start + neighbour]
+        return np.unique(first, return_inverse=True)[1]
+
+    @cached_property
+    def arrays_m(self) -> Floats:
+        """``(n_arrays, 3)``: the mean of each array's microphones."""
+        members = self.array_of_mic == np.unique(self.array_of_mic)[:, None]
+        return members @ self.mics_m / members.sum(axis=1, keepdims=True)
+
+    @cached_property
+    def levers_m(self) -> Floats:
+        """``(n_mics, 3)``: each microphone's place relative to the centre of its array."""
+        return self.mics_m - self.arrays_m[self.array_of_mic]
 
     @cached_property
     def searched(self) -> Bools:

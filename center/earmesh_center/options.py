@@ -1,13 +1,20 @@
 """How a pipeline locates."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from earmesh_protocol.arrays import Floats
+from earmesh_protocol.codec import Payload
 from earmesh_protocol.constants import BLOCK_S
+from earmesh_protocol.errors import InputError
 
 ModelName = Literal["auto", "timing", "fingerprint", "spectral"]
 SolverName = Literal["ibal0", "bomp", "iht", "l1l2", "bsbl"]
+
+MAX_WINDOW_S = 600
+MAX_SOURCES = 32
+MAX_REFERENCES = 32
+_PAYLOADS: dict[ModelName, Payload] = {"spectral": "full", "fingerprint": "feature"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +30,22 @@ class Options:
     model: ModelName = "auto"
     solver: SolverName = "ibal0"
     learn: bool = True
+
+    def __post_init__(self) -> None:
+        if self.window_s is not None and not 0 < self.window_s <= MAX_WINDOW_S:
+            raise InputError(f"the window must be above 0 and at most {MAX_WINDOW_S} s, or 'all'")
+        if self.n_sources is not None and not 1 <= self.n_sources <= MAX_SOURCES:
+            raise InputError(f"the number of sources must be from 1 to {MAX_SOURCES}")
+        if len(self.references) > MAX_REFERENCES:
+            raise InputError(f"at most {MAX_REFERENCES} references can be given")
+        for name, names in (self.model, get_args(ModelName)), (self.solver, get_args(SolverName)):
+            if name not in names:
+                raise InputError(f"{name!r} is not one of {', '.join(names)}")
+
+    @property
+    def payload(self) -> Payload:
+        """What the nodes must send for this model."""
+        return _PAYLOADS.get(self.model, "sketch")
 
     @property
     def window_steps(self) -> int | None:

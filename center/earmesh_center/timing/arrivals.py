@@ -1,0 +1,135 @@
+"""Sharpens the coarse map's peaks into arrival times.
+
+Each array may hear a source a little earlier or later than its pose and its clock predict. So
+the pairs of each link are first added in phase, and then each array is shifted to where its links
+agree best. That finds sharp peaks whether the site is exact or centimetres off.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.timing.interpolate import TAPS, upsampler
+from earmesh_center.timing.pairs import Pairs, nearest_arrays
+from earmesh_protocol.arrays import Floats, Ints
+from earmesh_protocol.constants import RATE_HZ
+
+_FINE = 4  # steps a sample
+_REACH = 8  # samples either way, 17 cm
+_HALF = _REACH * _FINE
+TOLERANCE_M = 0.04
+PENALTY = 1.0
+
+
+def runs(values: Floats, length: int) -> Floats:
+    """A view of every run of ``length`` along the last axis."""
+    shape = (*values.shape[:-1], values.shape[-1] - length + 1, length)
+    return as_strided(values, shape, (*values.strides, values.strides[-1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    points_m: Floats  # (n, 3)
+    times: Floats  # (n, n_mics), arrivals in samples
+    heights: Floats  # (n, n_pairs), each correlation at those times
+    judges: Floats  # (n, n_pairs), 1 for the pairs that judge each candidate
+    misfit: Floats  # (n,), chi-square of the shifts that no move of the source explains
+
+
+class Sharpener:
+    def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
+        self._geometry, self._pairs = geometry, pairs
+        self._rows = np.arange(len(pairs))
+        self._incidence = pairs.lags(np.eye(len(geometry.mics_m))).T
+
+    def around(self, correlations: Floats, lags: Ints, half: int) -> Floats:
+        """``(..., n_pairs, 2 * (half + TAPS) + 1)``: the samples around each pair's lag."""
+        reach, middle = half + TAPS, self._pairs.max_lag
+        first = np.minimum(np.maximum(lags + (middle - reach), 0), 2 * (middle - reach))
+        return runs(correlations, 2 * reach + 1)[self._rows, first]
+
+    def sharpen(self, correlations: Floats, points_m: Floats, noise: float) -> Candidates:
+        geometry, pairs = self._geometry, self._pairs
+        count, n_arrays = len(points_m), len(geometry.arrays_m)
+        each = np.arange(count)[:, None]
+        times = np.rint(geometry.travel_time_s(points_m) * (RATE_HZ * _FINE)).astype(np.intp)
+        whole, part = np.divmod(pairs.lags(times), _FINE)
+        fine = self.around(correlations, whole, _REACH + 1) @ upsampler(_REACH + 1, _FINE)
+        curves = runs(fine, 2 * _HALF + 1)[each, self._rows, part + _FINE]
+
+        near = np.zeros((count, n_arrays), np.float32)
+        near[each, nearest_arrays(geometry, points_m)] = 1
+        a, b = pairs.links.T
+        links = np.zeros((count, n_arrays, n_arrays, 4 * _HALF + 1), np.float32)
+        if len(a):
+            summed = np.add.reduceat(curves[:, pairs.n_within :], pairs.link_starts, axis=1)
+            summed *= (near[:, a] * near[:, b])[..., None]
+            links[:, a, b, _HALF:-_HALF] = summed
+            links[:, b, a, _HALF:-_HALF] = summed[..., ::-1]
+        heard = links.any(axis=(2, 3))
+        shifts, misfit = _best_shifts(links, self._unexplained(points_m, heard), noise)
+
+        moved = shifts[:, geometry.array_of_mic]
+        offset = np.minimum(np.maximum(pairs.lags(moved), -_HALF), _HALF)
+        near = near[:, geometry.array_of_mic]
+        return Candidates(
+            points_m=points_m,
+            times=(times + moved) / _FINE,
+            heights=curves[each, self._rows, offset + _HALF],
+            judges=near[:, pairs.first] * near[:, pairs.second],
+            misfit=misfit,
+        )
+
+    def _unexplained(self, points_m: Floats, heard: Floats) -> Floats:
+        """``(n, n_arrays, n_arrays)``: the quadratic form that turns shifts into a chi-square."""
+        geometry = self._geometry
+        towards = points_m[:, None] - geometry.arrays_m
+        towards *= geometry.searched / (np.sqrt(np.vecdot(towards, towards))[..., None] + 1e-6)
+        covariance = 0.06**2 * towards @ towards.transpose(0, 2, 1) + 1.0
+        covariance += np.where(heard, TOLERANCE_M**2, 1e3)[:, None] * np.eye(heard.shape[1])
+        return np.linalg.inv(covariance) * (geometry.speed_m_s / RATE_HZ / _FINE) ** 2
+
+    def polish(self, correlations: Floats, times: Floats, judges: Floats) -> tuple[Floats, Floats]:
+        """Newton steps on each microphone's time: the times, and the curvature at each."""
+        for _ in range(2):
+            lags = self._incidence @ times
+            whole = np.rint(lags).astype(np.intp)
+            fine = self.around(correlations, whole, 1) @ upsampler(1, 16)
+            nearest = np.rint((lags - whole) * 16).astype(np.intp)
+            before, at, after = fine[self._rows, nearest + np.array([[12], [16], [20]])] * judges
+            curvature = (2 * at - before - after) * 16
+            slope = (after - before) * 2 - curvature * (lags - whole - nearest / 16)
+            curvature = np.maximum(curvature, 0.2 * np.abs(at))
+            laplacian = (self._incidence.T * curvature) @ self._incidence
+            sharpness = laplacian.diagonal().copy()
+            laplacian += np.diag(0.02 * sharpness + 1e-9)
+            step = np.linalg.solve(laplacian, slope @ self._incidence)
+            times = times + np.minimum(np.maximum(step, -0.7), 0.7)
+        return times, sharpness
+
+
+def _best_shifts(links: Floats, form: Floats, noise: float) -> tuple[Ints, Floats]:
+    """Each array's shift, in fine steps, that gives the largest sum over links.
+
+    Every array in turn is taken as the reference for a first guess; the best guess is improved
+    one array at a time.
+    """
+    count, n_arrays = links.shape[:2]
+    each, arrays = np.arange(count), np.arange(n_arrays)
+    taper = np.exp(-0.5 * (np.arange(-2 * _HALF, 2 * _HALF + 1) / (1.5 * _HALF)) ** 2)
+    guesses = (links * taper + 1e-9 * taper).argmax(axis=-1).transpose(0, 2, 1) - 2 * _HALF
+    apart = guesses[..., None] - guesses[:, :, None] + 2 * _HALF
+    totals = links[each[:, None, None, None], arrays[:, None], arrays, apart].sum(axis=(2, 3)) / 2
+    totals -= PENALTY * noise * np.vecdot(guesses @ form, guesses)
+    shifts = guesses[each, totals.argmax(axis=1)]
+    trials = np.arange(-_HALF, _HALF + 1)
+    windows = runs(links, 2 * _HALF + 1)
+    for array in arrays:
+        gain = windows[each[:, None], array, arrays, _HALF - shifts].sum(axis=1)
+        shifts[:, array] = 0
+        pull = 2 * np.vecdot(form[:, array], shifts)[:, None]
+        cost = (form[:, array, array, None] * trials + pull) * trials
+        shifts[:, array] = (gain - PENALTY * noise * cost).argmax(axis=1) - _HALF
+    return shifts, np.vecdot(np.matvec(form, shifts), shifts)

@@ -1,0 +1,121 @@
+"""From arrival times to a position, and how far to trust it.
+
+Microphones are never exactly where the site says, and the sound alone cannot tell how far off
+they are. The fit is therefore made under several hypotheses (exact, a little off, far off, one
+array heard an echo) and averaged by their evidence.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.model import Arrivals, Step
+from earmesh_protocol.arrays import Floats
+
+POSE_ERRORS_M = np.array([0.001, 0.01, 0.03, 0.07])
+"""The hypotheses about a site: the standard deviation of each array's position."""
+POSE_PRIOR = np.array([0.55, 0.15, 0.22, 0.08])
+_TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
+_OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.01
+_UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
+_RADII = np.geomspace(1e-4, 100, 160)[:, None]
+_R95 = 2.4477  # the 95% radius of a round normal distribution in the plane, in deviations
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    position_m: Floats  # (3,)
+    covariance_m2: Floats  # (3, 3)
+    misfit: float
+    """Chi-square for each degree of freedom, under the likeliest hypothesis; about 1."""
+    pose_evidence: Floats
+    """Log likelihood of each of `POSE_ERRORS_M`."""
+
+
+def clock_sigmas_s(step: Step) -> Floats:
+    """``(n_nodes,)``: each clock's uncertainty; infinite without a lock."""
+    return np.array([f.clock.sigma_s if f and f.clock.locked else np.inf for f in step.feeds])
+
+
+def fit_position(
+    geometry: Geometry,
+    arrivals: Arrivals,
+    start_m: Floats,
+    clock_sigma_s: Floats,
+    pose_prior: Floats = POSE_PRIOR,
+) -> Fit:
+    """Generalised least squares from ``start_m``, within the area.
+
+    Parameters
+    ----------
+    start_m : (3,)
+    clock_sigma_s : (n_nodes,)
+        Infinite for a node whose times may be compared only with each other.
+    pose_prior
+        Probability of each of `POSE_ERRORS_M`.
+    """
+    heard = np.flatnonzero(np.isfinite(arrivals.sigma_s))
+    mics_m, speed_m_s = geometry.mics_m[heard], geometry.speed_m_s
+    ranges_m = arrivals.time_s[heard] * speed_m_s
+    array, node = geometry.array_of_mic[heard], geometry.node_of_mic[heard]
+    levers_m = geometry.levers_m[heard]
+    same_array = array[:, None] == array
+    clock_m = np.minimum(clock_sigma_s[node] * speed_m_s, _UNKNOWN_M)
+    measured = (node[:, None] == node) * clock_m**2 + _UNKNOWN_M**2
+    measured += np.diag((arrivals.sigma_s[heard] * speed_m_s) ** 2)
+    pose = same_array * (1 + _TURN_RAD_PER_M**2 * levers_m @ levers_m.T)
+    members = array == np.unique(array)[:, None]
+    outlier = (members[:, :, None] & same_array) * _OUTLIER_M**2
+    likeliest_m = POSE_ERRORS_M[pose_prior.argmax()]
+    covariances = measured + np.concatenate(
+        [POSE_ERRORS_M[:, None, None] ** 2 * pose, outlier + likeliest_m**2 * pose]
+    )
+    log_prior = np.log(np.concatenate([pose_prior, np.full(len(outlier), _OUTLIER_PRIOR)]))
+    precisions = np.linalg.inv(covariances)
+    log_scale = -0.5 * np.linalg.slogdet(covariances)[1]
+
+    low_m, high_m = geometry.bounds_m
+    area_precision = np.diag(12 / np.maximum(high_m - low_m, 1e-3) ** 2)
+    position_m = start_m
+    for _ in range(6):
+        offsets_m = position_m - mics_m
+        distance_m = np.sqrt(np.vecdot(offsets_m, offsets_m)) + 1e-6
+        residual_m = ranges_m - distance_m
+        system = np.empty((len(heard), 4))
+        system[:, :3] = offsets_m * geometry.searched / distance_m[:, None]
+        system[:, 3] = residual_m - residual_m[0]
+        normal = system.T @ precisions @ system
+        information = normal[:, :3, :3] + area_precision
+        spreads_m2 = np.linalg.inv(information)
+        moves_m = (spreads_m2 @ normal[:, :3, 3:])[..., 0]
+        chi2 = normal[:, 3, 3] - np.vecdot(moves_m, normal[:, :3, 3])
+        evidence = log_scale - 0.5 * (chi2 + np.log(np.linalg.det(information)))
+        weights = np.exp(evidence + log_prior - (evidence + log_prior).max())
+        weights /= weights.sum()
+        move_m = weights @ moves_m
+        length_m = np.sqrt(move_m @ move_m)
+        step_m = move_m * min(1, 0.5 / (length_m + 1e-9))
+        position_m = np.minimum(np.maximum(position_m + step_m, low_m), high_m)
+        if length_m < 0.02 * distance_m.min():
+            break
+
+    apart_m = moves_m - move_m
+    spreads_m2 = spreads_m2 + apart_m[:, :, None] * apart_m[:, None]
+    spreads_m2 *= geometry.searched[:, None] & geometry.searched
+    freedom = max(1, len(heard) - 1 - geometry.searched.sum())
+    return Fit(
+        position_m=position_m,
+        covariance_m2=_mixture(spreads_m2, weights),
+        misfit=float(chi2[weights.argmax()] / freedom),
+        pose_evidence=evidence[: len(POSE_ERRORS_M)],
+    )
+
+
+def _mixture(covariances_m2: Floats, weights: Floats) -> Floats:
+    """One covariance with the shape, and the 95% region, of a weighted mixture of several."""
+    sizes_m2 = covariances_m2.trace(axis1=1, axis2=2) + 1e-12
+    outside = np.exp(-0.5 * _RADII**2 / sizes_m2) @ weights
+    radius_m = np.interp(-0.05, -outside, _RADII[:, 0])
+    shape = (weights / sizes_m2) @ covariances_m2.reshape(-1, 9)
+    return shape.reshape(3, 3) * (radius_m / _R95) ** 2

@@ -1,0 +1,68 @@
+"""Which microphones are correlated with which."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from earmesh_center.geometry import Geometry, distances_m
+from earmesh_protocol.arrays import Floats, Ints
+from earmesh_protocol.constants import RATE_HZ
+
+NEAREST_ARRAYS = 8
+"""A place is judged by this many arrays, so that cost grows only in step with the site."""
+_MOST_PAIRS_A_LINK = 25
+LAG_MARGIN = 24
+"""Samples kept beyond the longest physical delay, for tolerance and interpolation."""
+
+
+def nearest_arrays(geometry: Geometry, points_m: Floats) -> Ints:
+    """``(n_points, n)``: the arrays that judge each point, in rising order of their index."""
+    order = np.argsort(distances_m(points_m, geometry.arrays_m), axis=1)
+    return np.sort(order[:, :NEAREST_ARRAYS], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Pairs within arrays come first. The rest are sorted by link, which is a pair of arrays."""
+
+    first: Ints  # (n_pairs,), microphone
+    second: Ints
+    n_within: int
+    links: Ints  # (n_links, 2), arrays
+    link_starts: Ints  # (n_links,), counted from the first pair between arrays
+    max_lag: int  # samples
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> Self:
+        n_arrays = len(geometry.arrays_m)
+        members = [np.flatnonzero(geometry.array_of_mic == a) for a in range(n_arrays)]
+        extent_m = np.ptp(geometry.bounds_m, axis=0).max()
+        probes_m = geometry.cell_centres_m(max(0.5, extent_m / 40)).reshape(-1, 3)
+        linked = np.zeros((n_arrays, n_arrays), bool)
+        near = nearest_arrays(geometry, probes_m)
+        linked[near[:, :, None], near[:, None]] = True
+        links = np.argwhere(np.triu(linked, 1))
+
+        pairs = [(i, j) for mics in members for i in mics for j in mics if i < j]
+        n_within, link_starts = len(pairs), []
+        for a, b in links:
+            link_starts.append(len(pairs) - n_within)
+            stride = -(-len(members[a]) * len(members[b]) // _MOST_PAIRS_A_LINK)
+            pairs += [
+                (i, j)
+                for m, i in enumerate(members[a])
+                for n, j in enumerate(members[b])
+                if (m + n) % stride == 0
+            ]
+        first, second = np.array(pairs, int).reshape(-1, 2).T
+        spans_m = np.linalg.norm(geometry.mics_m[first] - geometry.mics_m[second], axis=1)
+        max_lag = int(spans_m.max(initial=1) / geometry.speed_m_s * RATE_HZ) + 2 * LAG_MARGIN
+        return cls(first, second, n_within, links, np.array(link_starts, int), max_lag)
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def lags(self, times: Floats) -> Floats:
+        """``(..., n_pairs)`` from ``(..., n_mics)``: positive when the first hears later."""
+        return times[..., self.first] - times[..., self.second]

@@ -1,0 +1,94 @@
+"""The steered map on a coarse grid, with peaks widened so that none falls between points."""
+
+import numpy as np
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.timing.interpolate import TAPS, upsampler
+from earmesh_center.timing.pairs import LAG_MARGIN, Pairs, nearest_arrays
+from earmesh_protocol.arrays import Floats, Ints
+from earmesh_protocol.constants import RATE_HZ
+
+CELL_M = 0.1
+WITHIN_WEIGHT = 0.3
+WIDEN = 0.65
+_MOST_LOOKUPS = 8_000_000
+_MOST_POINTS_ACROSS = 4000
+_WITHIN_FACTOR = 8  # pairs within an array span a few samples, so they need finer lags
+
+
+class Search:
+    def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
+        self._pairs = pairs
+        extent_m = np.ptp(geometry.bounds_m, axis=0)[geometry.searched]
+        n_judges = nearest_arrays(geometry, geometry.bounds_m).shape[1]
+        lookups = min(len(pairs), (len(geometry.mics_m) * n_judges / len(geometry.arrays_m)) ** 2)
+        self.cell_m = CELL_M
+        while np.ceil(extent_m / self.cell_m).prod() * max(lookups, 16) > _MOST_LOOKUPS:
+            self.cell_m *= 1.1
+        grid_m = geometry.cell_centres_m(self.cell_m)
+        self.shape = grid_m.shape[:3]
+        self.points_m = grid_m.reshape(-1, 3)
+        self._widen = max(1, round(WIDEN * self.cell_m / geometry.speed_m_s * RATE_HZ))
+        self._widen = min(self._widen, LAG_MARGIN)
+        span_m = 2 * np.linalg.norm(geometry.levers_m, axis=1).max()
+        self._within_lag = min(int(span_m / geometry.speed_m_s * RATE_HZ) + 1, LAG_MARGIN)
+        self._lookups = self._index(geometry)
+        self._scratch = np.empty(self.shape, np.float32)
+
+    def _index(self, geometry: Geometry) -> Ints:
+        """``(n, n_points)``: where in the table each point finds each of its pairs."""
+        pairs, n_within = self._pairs, self._pairs.n_within
+        widths = np.full(len(pairs), 2 * pairs.max_lag + 1)
+        widths[:n_within] = 2 * self._within_lag * _WITHIN_FACTOR + 1
+        centres = 1 + np.cumsum(widths) - widths + widths // 2  # entry 0 is a zero for padding
+        scale = np.where(np.arange(len(pairs)) < n_within, _WITHIN_FACTOR, 1) * RATE_HZ
+        arrays = geometry.array_of_mic[pairs.first], geometry.array_of_mic[pairs.second]
+        limit = widths // 2
+        parts = []
+        for points_m in np.array_split(self.points_m, -(-len(self.points_m) // 512)):
+            lags = np.rint(pairs.lags(geometry.travel_time_s(points_m)) * scale).astype(np.intp)
+            index = lags.clip(-limit, limit) + centres
+            judges = np.zeros((len(points_m), len(geometry.arrays_m)), bool)
+            np.put_along_axis(judges, nearest_arrays(geometry, points_m), True, axis=1)
+            if not judges.all():
+                used = judges[:, arrays[0]] & judges[:, arrays[1]]
+                index = -np.sort(-index * used, axis=1)[:, : used.sum(axis=1).max()]
+            parts.append(index.T)
+        depth = max(len(part) for part in parts)
+        return np.hstack([np.pad(part, ((0, depth - len(part)), (0, 0))) for part in parts])
+
+    def steered_map(self, correlations: Floats) -> Floats:
+        """``(n_points,)``: the sum over pairs of the correlation near each point's lag."""
+        n_within, middle = self._pairs.n_within, self._pairs.max_lag
+        reach = self._within_lag + TAPS
+        within = correlations[:n_within, middle - reach : middle + reach + 1]
+        within = within @ upsampler(self._within_lag, _WITHIN_FACTOR) * WITHIN_WEIGHT
+        between = _running_max(correlations[n_within:].ravel(), self._widen)
+        table = np.concatenate([np.zeros(1, np.float32), within.ravel(), between])
+        total = np.zeros(len(self.points_m), np.float32)
+        rows = max(1, 65_536 // len(total))  # what is gathered at once stays in the cache
+        for first in range(0, len(self._lookups), rows):
+            total += table.take(self._lookups[first : first + rows], mode="wrap").sum(axis=0)
+        return total
+
+    def peaks(self, steered: Floats, count: int) -> Ints:
+        """The highest local maxima, highest first."""
+        around = steered.reshape(self.shape)
+        for axis, size in enumerate(self.shape):
+            if size > 1:
+                centre = around.swapaxes(0, axis)
+                wide = centre.copy()
+                np.maximum(wide[1:], centre[:-1], out=wide[1:])
+                np.maximum(wide[:-1], centre[1:], out=wide[:-1])
+                around = wide.swapaxes(0, axis)
+        found = np.flatnonzero(steered >= around.ravel())
+        return found[np.argsort(-steered[found])[:count]]
+
+
+def _running_max(values: Floats, half: int) -> Floats:
+    """The maximum within ``±half``, by doubling; the ends are left as they are."""
+    wide, covered = values, 1
+    while covered < 2 * half + 1:
+        shift = min(covered, 2 * half + 1 - covered)
+        wide, covered = np.maximum(wide[:-shift], wide[shift:]), covered + shift
+    return np.concatenate([values[:half], wide, values[len(values) - half :]])

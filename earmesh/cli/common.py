@@ -1,0 +1,78 @@
+"""The options that every command with a pipeline shares."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from earmesh_center.options import ModelName, Options, SolverName
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.constants import RATE_HZ
+from earmesh_protocol.errors import InputError
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SHORTEST_REFERENCE_S = 0.004
+
+
+def _window(text: str) -> float | None:
+    try:
+        return None if text.lower() == "all" else float(text)
+    except ValueError:
+        raise InputError(f"--window: {text!r} is neither a number of seconds nor 'all'") from None
+
+
+def read_references(paths: tuple[Path, ...]) -> dict[str, Floats]:
+    """Known signals, each named after its file."""
+    from earmesh_node.audiofile import read_mono
+
+    references = {}
+    for path in paths:
+        if path.stem in references:
+            raise InputError(f"{path}: another reference is named {path.stem!r} too; rename one")
+        signal = references[path.stem] = read_mono(path)
+        if len(signal) < _SHORTEST_REFERENCE_S * RATE_HZ or signal.min() == signal.max():
+            raise InputError(f"{path}: the reference is silent, or shorter than 4 ms")
+    return references
+
+
+def pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of a pipeline, which reach the command as one ``options``."""
+
+    @click.option(
+        "--window",
+        metavar="SECONDS|all",
+        default=str(Options.window_s),
+        show_default=True,
+        help="Sound behind each line; 'all' gives one line a take.",
+    )
+    @click.option("--sources", type=int, metavar="N", help="The count is known: report the N best.")
+    @click.option(
+        "--reference",
+        type=FILE,
+        multiple=True,
+        help="A known signal, which starts at any time and may repeat. Several may be given.",
+    )
+    @click.option(
+        "--model", type=click.Choice(get_args(ModelName)), default="auto", show_default=True
+    )
+    @click.option(
+        "--solver", type=click.Choice(get_args(SolverName)), default="ibal0", show_default=True
+    )
+    @click.option("--learn/--no-learn", default=True, help="Learn from the sound (the default).")
+    @wraps(command)
+    def with_options(
+        window: str,
+        sources: int | None,
+        reference: tuple[Path, ...],
+        model: ModelName,
+        solver: SolverName,
+        learn: bool,
+        **others: Any,
+    ) -> None:
+        references = read_references(reference)
+        options = Options(_window(window), sources, references, model, solver, learn)
+        command(options=options, **others)
+
+    return with_options
