@@ -1,0 +1,153 @@
+"""The sound of a scene at its microphones, a chunk at a time, on the true clock."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+from scipy import fft
+
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.constants import RATE_HZ
+from earmesh_protocol.site import Room, Site
+from earmesh_sim import acoustics
+from earmesh_sim.scene import Scene
+from earmesh_sim.sources import Source
+
+CHUNK_SAMPLES = 4096
+CHUNK_S = CHUNK_SAMPLES / RATE_HZ
+LEVEL_DB = -32.0
+"""How loud a source of level 0 is at an average microphone, relative to full scale."""
+
+_EXACT_ORDER = 16
+_MOVING_ORDER = 2
+_ANCHOR_M = 1.0
+_OVERSAMPLING = 32
+_KNOT_SAMPLES = 512
+_FADE = np.sin(np.linspace(0, np.pi / 2, 64)) ** 2
+_WINDOW = np.r_[_FADE, np.ones(CHUNK_SAMPLES - len(_FADE)), 1 - _FADE].astype(np.float32)
+
+
+class Renderer:
+    """Cuts each source's sound into overlapping pieces, and adds up what the room makes of them.
+
+    A piece from a still source is convolved with the response at its place. From a moving one, the
+    direct sound and the first two orders of echoes pass through delays that vary smoothly, and
+    the rest takes the response at the nearest point of a 1 m grid.
+
+    `scene` (but for its site) and `mics_m` may be replaced between chunks.
+    """
+
+    def __init__(self, scene: Scene, mics_m: Floats | None = None, first_chunk: int = 0) -> None:
+        self.scene = scene
+        self.mics_m = scene.site.mics_m if mics_m is None else mics_m
+        self.chunk = first_chunk
+        self._room, self._shift_m = _enclosure(scene.site)
+        self._speed_m_s = scene.site.speed_m_s
+        self._gain = 10 ** (LEVEL_DB / 20) / np.sqrt(_mean_power(scene.site, self._room))
+        self._rng = np.random.default_rng([scene.seed, *self.mics_m[0].view(np.uint32)])
+        self._ringing = np.zeros((0, len(self.mics_m)), np.float32)
+        self._spectra = lru_cache(maxsize=max(8, 768 // len(self.mics_m)))(self._spectra_at)
+
+    def read(self) -> Floats:
+        """The next ``(4096, n_mics)``, as float32 with a full scale of 1."""
+        first = self.chunk * CHUNK_SAMPLES
+        self.chunk += 1
+        noise = self._rng.standard_normal((CHUNK_SAMPLES, len(self.mics_m)), np.float32)
+        parts = [self._ringing, noise * 10 ** ((LEVEL_DB - self.scene.snr) / 20)]
+        times_s = (first + acoustics.LATE_SAMPLES + np.linspace(0, len(_WINDOW), 5)) / RATE_HZ
+        for index, source in enumerate(self.scene.sources):
+            if source.is_on(first / RATE_HZ, times_s[-1]):
+                piece = source.samples(first, len(_WINDOW), self.scene.seed * 10_000 + index)
+                parts += self._hear(source, (piece * self._gain).astype(np.float32), times_s)
+        audio, self._ringing = np.split(acoustics.stack_sum(parts), [CHUNK_SAMPLES])
+        return audio
+
+    def _hear(self, source: Source, piece: Floats, times_s: Floats) -> list[Floats]:
+        places_m = source.position_at(times_s) + self._shift_m
+        piece = piece * _WINDOW
+        if (places_m == places_m[0]).all():
+            return [self._convolve(piece, places_m[0], late=False)]
+        parts = [self._delay(piece, source, times_s[0])]
+        if self._room.rt60:
+            cells = np.ceil(np.array(self._room.size) / _ANCHOR_M) / self._room.size
+            anchor_m = (np.floor(places_m[2] * cells) + 0.47) / cells  # off every symmetry
+            parts.append(self._convolve(piece, anchor_m, late=True))
+        return parts
+
+    def _convolve(self, piece: Floats, place_m: Floats, *, late: bool) -> Floats:
+        spectra = self._spectra(tuple(place_m), self.mics_m.tobytes(), late)
+        return fft.irfft(spectra * fft.rfft(piece, 2 * spectra.shape[1] - 2)).T
+
+    def _spectra_at(self, place_m: tuple[float, ...], mics_m: bytes, late: bool) -> Floats:
+        """``(n_mics, n_freqs)``. The arguments are the key of the cache."""
+        source, mics = np.array(place_m), np.frombuffer(mics_m).reshape(-1, 3) + self._shift_m
+        source += 0.01 * (np.linalg.norm(mics - source, axis=1).min() < 0.001)
+        responses = acoustics.impulse_responses(
+            self._room, source, mics, speed_m_s=self._speed_m_s, max_order=_EXACT_ORDER
+        )
+        if late:
+            early = acoustics.exact_responses(
+                self._room, source, mics, self._speed_m_s, _MOVING_ORDER
+            )
+            responses = acoustics.stack_sum([responses, -early])
+        n_fft = 2 * fft.next_fast_len((len(responses) + len(_WINDOW)) // 2 + 1, real=True)
+        return fft.rfft(responses.T.astype(np.float32), n_fft)
+
+    def _delay(self, piece: Floats, source: Source, start_s: float) -> Floats:
+        """The direct sound and early echoes of a piece that leaves a moving source from then on."""
+        knots = np.arange(0, len(piece) + _KNOT_SAMPLES, _KNOT_SAMPLES)
+        places_m = source.position_at(start_s + knots / RATE_HZ) + self._shift_m
+        order = _MOVING_ORDER if self._room.rt60 else 0
+        images_m, amplitudes = acoustics.images(self._room, places_m, self._speed_m_s, order)
+        mics_m = self.mics_m + self._shift_m
+        ranges_m = np.linalg.norm(images_m - mics_m[:, None, None], axis=-1)  # mic, image, knot
+        arrivals = knots + ranges_m * RATE_HZ / self._speed_m_s + acoustics.LATE_SAMPLES
+
+        # Between knots of the output, each path reads the piece at a steady rate.
+        heard = np.arange(0, arrivals.max() + _KNOT_SAMPLES, _KNOT_SAMPLES)
+        delays = [np.interp(heard, row, row - knots) for row in arrivals.reshape(-1, len(knots))]
+        delay = np.reshape(delays, (*ranges_m.shape[:2], -1)).transpose(0, 2, 1)  # mic, knot, image
+        range_m = (delay - acoustics.LATE_SAMPLES) * self._speed_m_s / RATE_HZ
+        gains = (amplitudes / range_m.clip(0.01)).astype(np.float32)
+        gains = np.stack([gains[:, :-1], np.diff(gains, axis=1)], axis=2)
+        reads = ((heard[:, None] - delay) * _OVERSAMPLING + 0.5).astype(np.float32)
+
+        n_fft = fft.next_fast_len(len(piece), real=True)
+        fine = fft.irfft(fft.rfft(piece, n_fft), n_fft * _OVERSAMPLING) * _OVERSAMPLING
+        fine[[0, -1]] = 0  # what is read before and after the piece
+        ramp = np.arange(_KNOT_SAMPLES, dtype=np.float32) / _KNOT_SAMPLES
+        line = np.stack([np.ones_like(ramp), ramp])
+        audio = np.empty((len(mics_m), len(heard) - 1, _KNOT_SAMPLES), np.float32)
+        for output, read, gain in zip(audio, reads, gains, strict=True):
+            index = np.stack([read[:-1], np.diff(read, axis=0)], axis=-1) @ line
+            output[:] = (gain @ fine.take(index.astype(np.intp), mode="clip") * line).sum(axis=1)
+        return audio.reshape(len(mics_m), -1).T
+
+
+def chunks(scene: Scene) -> Iterator[Floats]:
+    """The whole scene on one clock and without its faults, as ``(n_samples, n_mics)`` pieces."""
+    renderer = Renderer(scene)
+    for left in range(round(scene.duration * RATE_HZ), 0, -CHUNK_SAMPLES):
+        yield renderer.read()[:left]
+
+
+def render(scene: Scene) -> Floats:
+    """`chunks` as one array, with the channels in the site's order."""
+    return np.concatenate(list(chunks(scene)))
+
+
+def _enclosure(site: Site) -> tuple[Room, Floats]:
+    """The room, and what to add to a position in it. The free field is a huge, dead room."""
+    if site.room is None:
+        return Room.model_construct(size=(1e3, 1e3, 1e3), rt60=0), 500 - site.area.bounds_m[0]
+    dead = acoustics.absorption(site.room, site.speed_m_s) == 1
+    return Room(size=site.room.size, rt60=0) if dead else site.room, np.zeros(3)
+
+
+def _mean_power(site: Site, room: Room) -> float:
+    """Of a unit source, over the area and all microphones: direct and Sabine's diffuse field."""
+    places_m = np.random.default_rng(0).uniform(*site.area.bounds_m, (200, 3))
+    direct = np.linalg.norm(places_m[:, None] - site.mics_m, axis=-1).clip(0.5) ** -2
+    taken = acoustics.absorption(room, site.speed_m_s)
+    surface_m2 = 2 * np.dot(room.size, np.roll(room.size, 1))
+    return float(direct.mean() + 16 * np.pi * (1 - taken) / (surface_m2 * taken))

@@ -1,0 +1,177 @@
+"""A scene: a site, its sources, and how its nodes misbehave. See `docs/simulator.md`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.errors import FieldError
+from earmesh_protocol.site import Area, Name, Node, Room, Section, Site, Version
+from earmesh_protocol.sitefile import load_site
+from earmesh_protocol.yamlfile import Document
+from earmesh_sim.sources import Seconds, Seed, Source
+
+MAX_RT60_S = 3.0
+_INSET_M = 0.4
+_TRIANGLE_M = 0.1 / np.sqrt(3) * np.exp(2j * np.pi * np.arange(3) / 3)
+
+FaultKind = Literal[
+    "dead", "weak", "clipped", "roaring", "rotated", "moved", "lost_samples", "clock_step",
+    "off", "cut",
+]  # fmt: skip
+
+
+def box_site(
+    size: tuple[float, float, float] = (5, 5, 3), rt60: float = 0.3, n_nodes: int = 4
+) -> Site:
+    """A room with 10 cm triangles of microphones spread along its walls, starting at a corner.
+
+    The defaults are the set-up of Ke et al.
+
+    >>> box_site().mics_m.shape
+    (12, 3)
+    """
+    height_m = min(1.4, size[2] / 2)
+    (left, right), (front, back) = ((_INSET_M, length - _INSET_M) for length in size[:2])
+    corners = np.array([left, right, right, left]) + 1j * np.array([front, front, back, back])
+    centres = np.interp(np.arange(n_nodes) * 4 / n_nodes, range(4), corners, period=4)
+    nodes = tuple(
+        Node(
+            name=f"node{index + 1}",
+            mics=tuple((z.real, z.imag, height_m) for z in (centre + _TRIANGLE_M).round(4)),
+        )
+        for index, centre in enumerate(centres)
+    )
+    area = Area(x=(0, size[0]), y=(0, size[1]), z=height_m)
+    return Site(room=Room(size=size, rt60=rt60), area=area, nodes=nodes)
+
+
+class Clocks(Section):
+    """Bounds on what each node draws for itself. With all at 0, the nodes share a clock."""
+
+    offset: float = Field(0.15, ge=0, le=60)
+    """It starts capturing up to this many seconds into the scene."""
+    drift_ppm: float = Field(100.0, ge=0, le=1000)
+    """Its sound card and its host each run up to this much fast or slow."""
+    latency: float = Field(0.03, ge=0, le=0.5)
+    """Its samples reach the host up to this many seconds late, and it is not told."""
+
+
+class Network(Section):
+    """The way between a node and the center, in each direction."""
+
+    delay: float = Field(0.001, ge=0, le=5)
+    jitter: float = Field(0.002, ge=0, le=5)
+    """The mean of an exponential delay that is added, in seconds."""
+    loss: float = Field(0.0, ge=0, le=1)
+    """The share of messages that never arrive."""
+
+
+class Fault(Section):
+    """Something that goes wrong with one node, from `start` until `stop`."""
+
+    kind: FaultKind
+    node: Name
+    mic: Annotated[int, Field(ge=0)] | None = None
+    """The one microphone that is dead, weak, clipped or roaring, from 0; all if left out."""
+    start: Seconds = 0.0
+    stop: Seconds | None = None
+    amount: Annotated[float, Field(ge=-1e6, le=1e6)] | None = None
+    """dB if weak, clipped or roaring; channels if rotated; metres towards the middle of the room
+    if moved; samples if they are lost; seconds for a step of the wall clock."""
+
+    @model_validator(mode="after")
+    def _ends_after_it_starts(self) -> Self:
+        if self.stop is not None and self.stop <= self.start:
+            raise FieldError(f"must be later than start, which is {self.start:g}", "stop")
+        return self
+
+    def is_on(self, time_s: float) -> bool:
+        return self.start <= time_s and (self.stop is None or time_s < self.stop)
+
+
+class Truth(NamedTuple):
+    """Where a source really is."""
+
+    name: str
+    position_m: Floats  # (3,)
+
+
+class Scene(Section):
+    """Everything that a simulation needs. The same scene always gives the same sound."""
+
+    version: Version = 1
+    site: Site = Field(default_factory=box_site)
+    """Without a room, sound travels in the free field."""
+    sources: tuple[Source, ...] = Field((), max_length=10_000)
+    duration: float = Field(10.0, gt=0, le=1e7)
+    """Of a rendering to files, in seconds. Emulated nodes go on for ever."""
+    snr: float = Field(20.0, ge=-60, le=200)
+    """dB by which a source of level 0 exceeds each microphone's white noise, on average."""
+    seed: Seed = 0
+    clocks: Clocks = Clocks()
+    network: Network = Network()
+    faults: tuple[Fault, ...] = Field((), max_length=10_000)
+
+    def truth(self, time_s: float, window_s: float = 0.0) -> list[Truth]:
+        """Where the sources are at ``time_s``, if they are on in the window around it."""
+        return [
+            Truth(source.name or f"source{index + 1}", source.position_at(time_s))
+            for index, source in enumerate(self.sources)
+            if source.is_on(time_s - window_s / 2, time_s + window_s / 2)
+        ]
+
+    def replace(self, **changes: object) -> Self:
+        """A validated copy with other values."""
+        return self.model_validate(dict(self) | changes)
+
+    @model_validator(mode="after")
+    def _fits_the_room(self) -> Self:
+        room = self.site.room
+        if room is None:
+            return self
+        if room.rt60 > MAX_RT60_S:
+            raise FieldError(f"at most {MAX_RT60_S:g} s can be simulated", "site", "room", "rt60")
+        places = [
+            (("site", "nodes", index), node.mics_m) for index, node in enumerate(self.site.nodes)
+        ] + [
+            (("sources", index), np.array(source.path or [source.position]))
+            for index, source in enumerate(self.sources)
+        ]
+        for place, points_m in places:
+            outside = points_m[((points_m <= 0) | (points_m >= room.size)).any(axis=1)]
+            if len(outside):
+                cause = f"{outside[0].tolist()} is not inside the room of {list(room.size)} metres"
+                raise FieldError(cause, *place)
+        return self
+
+    @model_validator(mode="after")
+    def _faults_name_real_parts(self) -> Self:
+        counts = {node.name: len(node.mics_m) for node in self.site.nodes}
+        for index, fault in enumerate(self.faults):
+            if fault.node not in counts:
+                cause = f"there is no node {fault.node!r}; the site has {', '.join(counts)}"
+                raise FieldError(cause, "faults", index, "node")
+            if (fault.mic or 0) >= counts[fault.node]:
+                cause = f"{fault.node!r} has microphones 0 to {counts[fault.node] - 1}"
+                raise FieldError(cause, "faults", index, "mic")
+        return self
+
+
+def load_scene(path: str | Path) -> Scene:
+    """Read a scene file. The site and the sound files that it names are relative to it."""
+    document, folder = Document(path), Path(path).parent
+    if isinstance(document.data.get("site"), str):
+        document.data["site"] = load_site(folder / document.data["site"])
+    scene = document.validate(Scene)
+    sources = [
+        source.model_copy(update={"file": folder.absolute() / source.file})
+        if source.file
+        else source
+        for source in scene.sources
+    ]
+    for source in sources:
+        source.samples(0, 1, 0)  # refuse a bad file now, not when it starts to play
+    return scene.replace(sources=sources)
