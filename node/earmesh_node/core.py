@@ -82,11 +82,15 @@ class NodeCore:
 
     def _steady_lateness_s(self, clock: SampleClock) -> float | None:
         """The least lateness of the held audio, once two successive spans agree on it."""
+        newest = self._held[-1]
+        waited_s = (newest.time_ns - self._held[-2:][0].time_ns) / 1e9
+        if waited_s < len(newest.audio) / self._rate_hz / 2:
+            return None  # a backlog is still draining
         least_s = [math.inf, math.inf]
         audio_s = 0.0
         for audio, time_ns, lateness_s in reversed(self._held):
             # A stall takes time but brings no audio; the burst after it, the reverse.
-            age_s = min(audio_s, (self._held[-1].time_ns - time_ns) / 1e9)
+            age_s = min(audio_s, (newest.time_ns - time_ns) / 1e9)
             span = int(age_s >= _SETTLE_S)
             least_s[span] = min(least_s[span], lateness_s)
             if age_s >= 2 * _SETTLE_S:

@@ -1,0 +1,69 @@
+"""The node's loop: from any source of audio, through the core, to a link."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from threading import Event
+from typing import NamedTuple, Protocol
+
+from earmesh_node.core import NodeCore
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.codec import Payload
+from earmesh_protocol.messages import MalformedError
+
+_POLL_S = 0.01
+
+logger = logging.getLogger(__name__)
+
+
+class Chunk(NamedTuple):
+    audio: Floats  # (n_samples, n_mics), finite, with a full scale of 1
+    rate_hz: float
+    time_ns: int
+    """The node's clock when the last sample was delivered."""
+    overflow: bool = False
+    """Samples were lost before these."""
+    restart: bool = False
+    """These begin a new stream, whose rate may differ."""
+
+
+class Source(Protocol):
+    def read(self, now_ns: int) -> list[Chunk] | None:
+        """What has been captured since the last call, without waiting; None at the end."""
+
+
+class Link(Protocol):
+    def receive(self, timeout_s: float) -> bytes | None:
+        """Wait for the center's next message."""
+
+    def send(self, message: bytes) -> None:
+        """Send a block, or drop it; never wait."""
+
+
+def run_node(
+    name: str,
+    source: Source,
+    link: Link,
+    *,
+    stop: Event,
+    payload: Payload = "sketch",
+    clock: Callable[[], int] = time.monotonic_ns,
+) -> None:
+    """Run until the source ends or ``stop`` is set. ``clock`` is the node's monotonic one."""
+    core = None
+    while not stop.is_set():
+        if (message := link.receive(_POLL_S)) and core:
+            try:
+                core.receive(message, clock())
+            except MalformedError as error:
+                logger.warning("%s: dropped a message from the center (%s)", name, error)
+        if (chunks := source.read(clock())) is None:
+            return
+        for chunk in chunks:
+            if core is None or chunk.restart:
+                n_mics, boot = chunk.audio.shape[1], secrets.randbits(31)
+                core = NodeCore(name, n_mics, chunk.rate_hz, boot=boot, payload=payload)
+            core.capture(chunk.audio, chunk.time_ns, overflow=chunk.overflow)
+        for message in core.messages(clock()) if core else ():
+            link.send(message)
