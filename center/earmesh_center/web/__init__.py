@@ -1,0 +1,1 @@
+"""The live page, its event stream, the health check and the metrics."""
