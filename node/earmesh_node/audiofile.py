@@ -1,7 +1,10 @@
 """Sound files, read in pieces so that memory does not grow with their length."""
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +20,9 @@ MIN_RATE_HZ = 4_000
 MAX_RATE_HZ = 768_000
 MAX_MONO_S = 600
 _MAX_SAMPLE = 2.0**32  # floats that hold 32-bit integers pass; their squares stay finite
+_CUT_DATA = re.compile(r"^data : \d+ \(should be", re.MULTILINE)  # in libsndfile's log
+
+log = logging.getLogger(__name__)
 
 
 class AudioFile:
@@ -40,6 +46,8 @@ class AudioFile:
                 cause = f"is not between {MIN_RATE_HZ} and {MAX_RATE_HZ}"
                 raise InputError(f"{path}: its sample rate, {self.rate_hz} Hz, {cause}")
             self._resources = stack.pop_all()
+        if _CUT_DATA.search(self._sound.extra_info):
+            _warn_once(path, self.n_samples / self.rate_hz)
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +72,11 @@ class AudioFile:
         except soundfile.LibsndfileError as error:
             cause = f"cut short or damaged ({error.error_string.rstrip('.')})"
             raise InputError(f"{self.path}, after {done / self.rate_hz:.3f} s: {cause}") from None
+
+
+@cache
+def _warn_once(path: str | Path, duration_s: float) -> None:
+    log.warning("%s: shorter than its header says; reading the %.3f s there are", path, duration_s)
 
 
 def read_mono(path: str | Path) -> Floats:

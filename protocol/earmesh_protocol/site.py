@@ -65,7 +65,7 @@ Band = Annotated[
 ]
 Name = Annotated[
     str,
-    Field(min_length=1, max_length=64),
+    Field(min_length=1, max_length=64, json_schema_extra={"type": ["string", "number", "boolean"]}),
     _rule(str.isprintable, "{!r} holds a character that cannot be printed"),
 ]
 Version = Annotated[
@@ -81,7 +81,12 @@ class Section(BaseModel):
     """A part of a file that people write: immutable, finite, and with no unknown key."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
     )
 
 
@@ -165,11 +170,14 @@ class Node(Section):
         return Pose(self.position, self.yaw, self.tilt, self.roll, self.flip)
 
     @property
+    def board_channels(self) -> tuple[int, ...]:
+        """The channels of a board's stream that the node's microphones are."""
+        return self.channels or BOARDS[str(self.board)].channels
+
+    @property
     def board_m(self) -> Floats:
         """``(n_mics, 2)``: the microphones on a board, in channel order."""
-        assert self.board is not None
-        board = BOARDS[self.board]
-        return np.array([board.mics_m[channel] for channel in self.channels or board.channels])
+        return np.array([BOARDS[str(self.board)].mics_m[c] for c in self.board_channels])
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
