@@ -118,13 +118,14 @@ def _best_shifts(links: Floats, form: Floats, noise: float) -> tuple[Ints, Float
     """
     count, n_arrays = links.shape[:2]
     each, arrays = np.arange(count), np.arange(n_arrays)
-    taper = np.exp(-0.5 * (np.arange(-2 * _HALF, 2 * _HALF + 1) / (1.5 * _HALF)) ** 2)
-    guesses = (links * taper + 1e-9 * taper).argmax(axis=-1).transpose(0, 2, 1) - 2 * _HALF
+    trials = np.arange(-_HALF, _HALF + 1)
+    taper = np.exp(-0.5 * (trials / (1.5 * _HALF)) ** 2)
+    tapered = (links[..., _HALF:-_HALF] + 1e-6 * noise) * taper
+    guesses = tapered.argmax(axis=-1).transpose(0, 2, 1) - _HALF
     apart = guesses[..., None] - guesses[:, :, None] + 2 * _HALF
     totals = links[each[:, None, None, None], arrays[:, None], arrays, apart].sum(axis=(2, 3)) / 2
     totals -= PENALTY * noise * np.vecdot(guesses @ form, guesses)
     shifts = guesses[each, totals.argmax(axis=1)]
-    trials = np.arange(-_HALF, _HALF + 1)
     windows = runs(links, 2 * _HALF + 1)
     for array in arrays:
         gain = windows[each[:, None], array, arrays, _HALF - shifts].sum(axis=1)

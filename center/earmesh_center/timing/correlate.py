@@ -13,7 +13,7 @@ from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Bools, Complexes, Floats
 from earmesh_protocol.constants import BLOCK_SAMPLES, RATE_HZ
 
-TILT = 0.5
+TILT = 0.8
 
 
 @dataclass(eq=False)

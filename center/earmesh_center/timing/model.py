@@ -15,7 +15,7 @@ from earmesh_center.timing.search import Search
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S, RATE_HZ
 
-N_CANDIDATES = 6
+N_CANDIDATES = 12
 
 
 class TimingModel:

@@ -24,7 +24,7 @@ class Encoder:
 
     def __init__(self, node: str, n_mics: int, *, boot: int = 0, payload: Payload = "sketch"):
         self._node, self._boot, self._payload = node, boot, payload
-        self._sketcher = sketch.Sketcher()
+        self._sketcher = sketch.Sketcher(n_mics)
         self._buffer = np.zeros((n_mics, mdct.HOP + BLOCK_SAMPLES), np.float32)
         self._filled = 0
         self._sequence = 0

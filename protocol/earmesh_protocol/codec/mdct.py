@@ -1,49 +1,43 @@
-"""The short-frame lapped DCT behind the sketch and the full coefficients."""
+"""The short-frame lapped DCT behind the sketch and the full coefficients.
+
+Coefficient ``k`` of a frame ``x`` is the sum over ``n < 2 HOP`` of::
+
+    sqrt(2 / HOP) sin(π (n + ½) / (2 HOP)) x[n] exp(-jπ (n + ½ + HOP / 2) (k + ½) / HOP)
+
+Its real part is the MDCT, and its imaginary part the MDST, negated. The sine window turns it into
+two neighbouring bins of a plain FFT (Malvar's fast algorithm for the complex lapped transform).
+"""
 
 import numpy as np
 
 from earmesh_protocol.arrays import Complexes, Floats
 
-HOP = 128
+HOP = 256
 
-_TIME = np.arange(2 * HOP)
-_BINS = np.arange(HOP) + 0.5
-_WINDOW = np.sin(np.pi * (_TIME + 0.5) / (2 * HOP))
-_PHASE = np.pi / HOP * (_TIME[:, None] + 0.5 + HOP / 2) * _BINS
-_BASIS = _WINDOW[:, None] * np.exp(-1j * _PHASE) * np.sqrt(2 / HOP)
-_ANALYSIS = _BASIS.astype(np.complex64).view(np.float32)
-_SYNTHESIS = np.ascontiguousarray(_BASIS.real.T, np.float32)
+_SHIFT = np.exp(-1j * np.pi * (0.5 + HOP / 2) * (np.arange(HOP) + 0.5) / HOP) / 1j
+_LOWER = (_SHIFT * np.exp(0.25j * np.pi / HOP)).astype(np.complex64)
+_UPPER = (-_SHIFT * np.exp(-0.25j * np.pi / HOP)).astype(np.complex64)
+_LOWER_BACK, _UPPER_BACK = _LOWER.conj() / 2, _UPPER.conj() / 2
 
 
 def analyse(channels: Floats) -> Complexes:
-    """Sine-windowed frames with half overlap; the real part is the MDCT, the other the MDST.
-
-    Parameters
-    ----------
-    channels : (n_mics, (n_frames + 1) * HOP)
-
-    Returns
-    -------
-    (n_mics, n_frames, HOP)
-    """
+    """``(n_mics, n_frames, HOP)`` from ``(n_mics, (n_frames + 1) * HOP)``: half overlap."""
     hops = channels.reshape(len(channels), -1, HOP)
-    frames = np.concatenate([hops[:, :-1], hops[:, 1:]], axis=-1)
-    return (frames @ _ANALYSIS).view(np.complex64)
+    bins = np.fft.rfft(np.concatenate([hops[:, :-1], hops[:, 1:]], axis=-1), norm="ortho")
+    return bins[..., :-1] * _LOWER + bins[..., 1:] * _UPPER
 
 
-def synthesise(coefficients: Floats) -> Floats:
-    """Invert the MDCT. The first and last hop are complete once the neighbours' are added.
+def synthesise(coefficients: Floats | Complexes) -> Floats:
+    """The adjoint of `analyse`: it inverts the MDCT, and gives twice the sound from both parts.
 
-    Parameters
-    ----------
-    coefficients : (n_mics, n_frames, HOP)
-
-    Returns
-    -------
-    (n_mics, (n_frames + 1) * HOP)
+    The first and the last hop are complete once the neighbouring blocks' are added.
     """
     n_mics, n_frames, _ = coefficients.shape
-    frames = coefficients @ _SYNTHESIS
+    bins = np.zeros((n_mics, n_frames, HOP + 1), np.complex64)
+    np.multiply(coefficients, _LOWER_BACK, out=bins[..., :-1])
+    bins[..., 1:] += coefficients * _UPPER_BACK
+    bins[..., ::HOP] *= 2
+    frames = np.fft.irfft(bins, norm="ortho")
     hops = np.zeros((n_mics, n_frames + 1, HOP), np.float32)
     hops[:, :-1] = frames[..., :HOP]
     hops[:, 1:] += frames[..., HOP:]
