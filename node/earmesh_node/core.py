@@ -39,6 +39,16 @@ class NodeCore:
         self._ping: tuple[int, int] | None = None
         self._start(boot)
 
+    def _start(self, boot: int) -> None:
+        self._boot = boot
+        self._frontend = Frontend(
+            self._node, self._n_mics, self._rate_hz, boot=boot, payload=self._payload
+        )
+        self._clock: SampleClock | None = None
+        self._held: list[_Delivery] = []
+        self._overflow = False
+        self._delivered = self._encoded = self._padded = self._gaps = 0
+
     def capture(self, audio: Floats, time_ns: int, *, overflow: bool = False) -> None:
         """Take ``(n_samples, n_mics)`` whose last sample was delivered at ``time_ns``.
 
@@ -69,16 +79,6 @@ class NodeCore:
             blocks[0] = blocks[0].model_copy(update={"echo": Echo(*self._ping, time_ns)})
             self._ping = None
         return [pack(block) for block in blocks]
-
-    def _start(self, boot: int) -> None:
-        self._boot = boot
-        self._frontend = Frontend(
-            self._node, self._n_mics, self._rate_hz, boot=boot, payload=self._payload
-        )
-        self._clock: SampleClock | None = None
-        self._held: list[_Delivery] = []
-        self._overflow = False
-        self._delivered = self._encoded = self._padded = self._gaps = 0
 
     def _steady_lateness_s(self, clock: SampleClock) -> float | None:
         """The least lateness of the held audio, once two successive spans agree on it."""

@@ -3,13 +3,15 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Event
 from typing import NamedTuple, Protocol
 
 from earmesh_node.core import NodeCore
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.codec import Payload
+from earmesh_protocol.constants import MAX_MICS
+from earmesh_protocol.errors import InputError
 from earmesh_protocol.messages import MalformedError
 
 _POLL_S = 0.01
@@ -39,6 +41,18 @@ class Link(Protocol):
 
     def send(self, message: bytes) -> None:
         """Send a block, or drop it; never wait."""
+
+
+def check_channels(channels: Sequence[int] | None, n_channels: int, place: str) -> list[int]:
+    """Which of a source's channels to send; None stands for all."""
+    chosen = list(range(n_channels) if channels is None else channels)
+    if max(chosen) >= n_channels:
+        cause = f"has {n_channels} channels, counted from 0, so there is no channel {max(chosen)}"
+        raise InputError(f"{place}: {cause}")
+    if len(chosen) > MAX_MICS:
+        cause = f"{len(chosen)} channels are more than a node's {MAX_MICS}; choose with --channels"
+        raise InputError(f"{place}: {cause}")
+    return chosen
 
 
 def run_node(

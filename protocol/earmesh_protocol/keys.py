@@ -4,8 +4,9 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self, get_args
 from urllib.parse import quote, unquote
 
 import zmq
@@ -119,8 +120,7 @@ class Keyring:
     def members(self) -> dict[str, Member]:
         """Everyone who is or was enrolled, by public key."""
         members = {}
-        roles: tuple[Role, ...] = ("node", "listener")
-        for role in roles:
+        for role in get_args(Role):
             for kind in ("pub", "revoked"):
                 for path in (self.folder / f"{role}s").glob(f"*.{kind}"):
                     try:
@@ -131,9 +131,13 @@ class Keyring:
                         members[key] = Member(role, unquote(path.stem), kind == "revoked")
         return members
 
-    def changed_ns(self) -> int:
-        """The wall time at which a member last came or went."""
-        return max((folder.stat().st_mtime_ns for folder in self.folder.glob("*s")), default=0)
+    def revision(self) -> set[tuple[str, int]]:
+        """A cheap value that changes whenever a member comes or goes."""
+        files: set[tuple[str, int]] = set()
+        for role in get_args(Role):
+            with suppress(FileNotFoundError), os.scandir(self.folder / f"{role}s") as entries:
+                files.update((entry.path, entry.inode()) for entry in entries)
+        return files
 
     def _path(self, name: str, role: Role, kind: str) -> Path:
         stem = "".join(c if c.isalnum() else quote(c, safe="") for c in name)

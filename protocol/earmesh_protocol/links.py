@@ -73,7 +73,7 @@ def bind(socket: Socket, address: str, default_port: int) -> str:
     try:
         socket.bind(_endpoint(socket, address, default_port))
     except zmq.ZMQError as error:
-        raise InputError(f"cannot listen on {address}: {zmq.strerror(error.errno)}") from None
+        raise InputError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
@@ -86,7 +86,7 @@ def connect(socket: Socket, address: str, default_port: int, credential: Credent
     try:
         socket.connect(_endpoint(socket, address, default_port))
     except zmq.ZMQError as error:
-        raise InputError(f"cannot connect to {address}: {zmq.strerror(error.errno)}") from None
+        raise InputError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}") from None
 
 
 def _endpoint(socket: Socket, address: str, default_port: int) -> str:

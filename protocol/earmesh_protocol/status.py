@@ -1,6 +1,8 @@
 """What a center says about its nodes."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, Self
 
 from earmesh_protocol.messages import Message
 
@@ -31,3 +33,9 @@ class Status(Message):
     nodes: tuple[NodeStatus, ...]
     drops: dict[str, int]
     """Messages dropped since the start, by reason."""
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """Several zones or centers as one."""
+        drops: Counter[str] = sum((Counter(part.drops) for part in parts), Counter())
+        return cls(nodes=tuple(node for part in parts for node in part.nodes), drops=drops)

@@ -1,0 +1,211 @@
+"""The live center: one loop that feeds each zone's pipeline and publishes what it finds."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any, Self
+
+from earmesh_center.clock.live import LiveClocks
+from earmesh_center.geometry import Geometry
+from earmesh_center.options import Options
+from earmesh_center.pipeline import Pipeline
+from earmesh_center.record import Recorder
+from earmesh_center.service.gate import Gate
+from earmesh_center.service.inlet import Arrival, Inlet
+from earmesh_center.service.outlet import Outlet
+from earmesh_center.service.saver import Saver
+from earmesh_center.web.page import Page
+from earmesh_protocol.errors import InputError
+from earmesh_protocol.keys import Keyring
+from earmesh_protocol.links import LOCAL_PUBLISH, NODES_PORT, PAGE_PORT, split_address, topic
+from earmesh_protocol.messages import Location
+from earmesh_protocol.site import Site
+from earmesh_protocol.status import Status
+
+TICK_S = 0.1
+STATUS_S = 1.0
+SAVE_S = 60.0
+MAX_WAIT_S = 1.0
+"""A block that has waited this long for its turn is dropped, which bounds lag and memory."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where a center listens. Port 0 stands for any free one."""
+
+    nodes: str = f"tcp://0.0.0.0:{NODES_PORT}"
+    publish: tuple[str, ...] = (LOCAL_PUBLISH,)
+    page: str | None = f"127.0.0.1:{PAGE_PORT}"
+
+    @classmethod
+    def free(cls) -> Self:
+        """Free ports on loopback."""
+        return cls("tcp://127.0.0.1:0", ("tcp://127.0.0.1:0",), "127.0.0.1:0")
+
+
+@dataclass
+class _Chore:
+    period_s: float
+    work: Callable[[], None]
+    due_s: float = 0.0
+
+
+class Center:
+    """A context manager that serves one site, or each of several zones.
+
+    Parameters
+    ----------
+    state_folder
+        Where what is learned is kept; None keeps nothing.
+    record
+        A new file to record the blocks in.
+    token
+        Of the page. Off loopback, one is made if none is given.
+    """
+
+    def __init__(
+        self,
+        sites: Site | Sequence[Site],
+        options: Options,
+        keyring: Keyring,
+        addresses: Addresses,
+        *,
+        state_folder: Path | None = None,
+        record: Path | None = None,
+        token: str | None = None,
+    ) -> None:
+        if options.window_s is None:
+            raise InputError("--window all needs a take with an end; a center needs seconds")
+        sites = [sites] if isinstance(sites, Site) else sites
+        self.pipelines = [_pipeline(site, options) for site in sites]
+        self._zone_of = {
+            node.name: (pipeline, len(node.mics_m))
+            for pipeline in self.pipelines
+            for node in pipeline.site.nodes
+        }
+        self._payload = options.payload
+        self._advised: set[str] = set()
+        self._drops: Counter[str] = Counter()
+        self._waiting: deque[Arrival] = deque()
+        self._chores = [_Chore(TICK_S, self._tick), _Chore(STATUS_S, self._report)]
+        self._feeder: Recorder | type[Pipeline] = Pipeline
+        self.page: Page | None = None
+        with ExitStack() as stack:
+            self._gate = gate = stack.enter_context(Gate(keyring))
+            self._inlet = stack.enter_context(Inlet(gate, addresses.nodes, self._drops))
+            self._outlets = [
+                stack.enter_context(Outlet(gate, address, self._drops))
+                for address in addresses.publish
+            ]
+            if addresses.page:
+                self.page = stack.enter_context(_page(sites, addresses.page, token))
+            if state_folder:
+                saver = stack.enter_context(Saver(self.pipelines, state_folder))
+                self._chores.append(_Chore(SAVE_S / len(sites), saver.save_next))
+            if record:
+                self._feeder = stack.enter_context(Recorder(record, self.pipelines, options))
+            self._resources = stack.pop_all()
+        published = tuple(outlet.address for outlet in self._outlets)
+        self.addresses = Addresses(
+            self._inlet.address, published, self.page.url if self.page else None
+        )
+        """With the real ports, and the page as a URL."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._resources.__exit__(*error)
+
+    def run(self, stop: Event) -> None:
+        """Serve until ``stop`` is set."""
+        while not stop.is_set():
+            now_s = time.monotonic()
+            for chore in self._chores:
+                if now_s >= chore.due_s:
+                    chore.due_s = now_s + chore.period_s
+                    chore.work()
+            # The socket is read between any two blocks, so that arrivals are stamped promptly.
+            self._waiting += self._inlet.receive(0 if self._waiting else TICK_S)
+            oldest_ns = time.monotonic_ns() - MAX_WAIT_S * 1e9
+            while self._waiting and self._waiting[0].center_time_ns < oldest_ns:
+                self._waiting.popleft()
+                self._drops["center too slow"] += 1
+            if self._waiting:
+                self._push(self._waiting.popleft())
+
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        """Serve on a thread for the length of a ``with`` block, which raises what it raised."""
+        stop = Event()
+        with ThreadPoolExecutor(1) as thread:
+            served = thread.submit(self.run, stop)
+            try:
+                yield self
+            finally:
+                stop.set()
+                served.result()
+
+    def _push(self, arrival: Arrival) -> None:
+        block = arrival.block
+        if block.node not in self._zone_of:
+            self._drops["unknown node"] += 1
+            self._advise(block.node, "is not in the site")
+            return
+        pipeline, n_mics = self._zone_of[block.node]
+        if block.n_mics != n_mics:
+            advice = f"sends {block.n_mics} channels, and the site gives it {n_mics} microphones"
+            self._advise(block.node, f"{advice}; run it with --channels")
+        elif self._payload == "full" and not block.coefficients:
+            self._advise(block.node, "must run with --payload full for this model")
+        self._publish(pipeline, self._feeder.push(pipeline, *arrival))
+
+    def _advise(self, node: str, advice: str) -> None:
+        if node not in self._advised:
+            self._advised.add(node)
+            logger.warning("node %r %s", node, advice)
+
+    def _tick(self) -> None:
+        now_ns, wall_ns = time.monotonic_ns(), time.time_ns()
+        # No deadline may fall on a block that has arrived and only waits for its turn.
+        lag_ns = now_ns - self._waiting[0].center_time_ns if self._waiting else 0
+        for pipeline in self.pipelines:
+            self._publish(pipeline, self._feeder.tick(pipeline, now_ns - lag_ns, wall_ns - lag_ns))
+        self._gate.refresh()
+        for door in (self._inlet, *self._outlets):
+            door.check()
+
+    def _publish(self, pipeline: Pipeline, locations: list[Location]) -> None:
+        for location in locations:
+            for outlet in self._outlets:
+                outlet.publish(topic("location", location.zone or ""), location.to_json())
+            if self.page:
+                self.page.show_location(location, pipeline.models.timing.heat_map)
+
+    def _report(self) -> None:
+        own = Status(nodes=(), drops=self._drops + self._gate.refusals)
+        status = Status.merge([own, *(pipeline.status() for pipeline in self.pipelines)])
+        zone = self.pipelines[0].site.zone or ""
+        for outlet in self._outlets:
+            outlet.publish(topic("status", zone), status.model_dump_json())
+        if self.page:
+            self.page.show_status(status)
+
+
+def _pipeline(site: Site, options: Options) -> Pipeline:
+    return Pipeline(site, options, LiveClocks(Geometry.of(site)))
+
+
+def _page(sites: Sequence[Site], address: str, token: str | None) -> Page:
+    try:
+        return Page(sites, *split_address(address, PAGE_PORT), token)
+    except OSError as error:
+        raise InputError(f"cannot serve the page on {address}: {error.strerror}") from None

@@ -1,0 +1,92 @@
+"""The nodes' socket: verified blocks in, pings out."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import zmq
+
+from earmesh_center.service.door import Door
+from earmesh_center.service.gate import Gate
+from earmesh_center.service.pings import ping_due
+from earmesh_protocol.links import NODES_PORT, open_socket
+from earmesh_protocol.messages import MAX_MESSAGE_BYTES, Block, MalformedError, Ping, pack, unpack
+
+MAX_RATE_HZ = 8
+"""Messages a second from one key: twice what a node sends."""
+MAX_BURST = 64
+_QUEUE = 16
+_BATCH = 256
+_TWIN_S = 0.6
+"""A node's connection that spoke this recently is alive, so a second one is a copy of the node."""
+_GREETING_S = 2.0
+
+
+class Arrival(NamedTuple):
+    block: Block
+    center_time_ns: int
+
+
+@dataclass
+class _Sender:
+    credit: float = MAX_BURST
+    credited_s: float = -math.inf
+    route: bytes = b""
+    connected_s: float = -math.inf
+    heard_s: float = -math.inf
+
+
+class Inlet(Door):
+    """Every message is checked against the keyring as it stands, not only the handshake."""
+
+    def __init__(self, gate: Gate, address: str, drops: Counter[str]) -> None:
+        router = open_socket(
+            gate.context, zmq.ROUTER, queue=_QUEUE, max_bytes=2 * MAX_MESSAGE_BYTES
+        )
+        gate.guard(router, "node")
+        backlog_bytes = 2 * _QUEUE * MAX_MESSAGE_BYTES
+        super().__init__(router, address, NODES_PORT, max_unread_bytes=backlog_bytes, drops=drops)
+        self._gate = gate
+        self._senders: dict[str, _Sender] = {}
+
+    def receive(self, timeout_s: float) -> list[Arrival]:
+        """What has come, after waiting for the first. The rest is counted as dropped."""
+        arrivals = []
+        if timeout_s:
+            self.socket.poll(round(timeout_s * 1000))
+        for _ in range(_BATCH):  # peers take turns, so a flood cannot crowd the others out
+            try:
+                route = self.socket.recv(zmq.DONTWAIT)
+            except zmq.Again:
+                break
+            try:
+                arrivals.append(self._read(route, time.monotonic_ns()))
+            except MalformedError as error:
+                self._drops[error.reason] += 1
+        return arrivals
+
+    def _read(self, route: bytes, time_ns: int) -> Arrival:
+        frame, *others = self.socket.recv_multipart(copy=False)
+        self.heard(frame)
+        name = self._gate.name_of(str(frame.get("User-Id")), "node")
+        sender, now_s = self._senders.setdefault(name, _Sender()), time_ns / 1e9
+        sender.credit = min(MAX_BURST, sender.credit + (now_s - sender.credited_s) * MAX_RATE_HZ)
+        sender.credited_s = now_s
+        if sender.credit < 1:
+            raise MalformedError("too frequent", name)
+        sender.credit -= 1
+        if others:
+            raise MalformedError("malformed", "a message has one frame")
+        block = unpack(Block, frame.bytes)
+        if block.node != name:
+            raise MalformedError("wrong name", f"{name} claims to be {block.node}")
+        if route != sender.route:
+            if now_s < sender.heard_s + _TWIN_S:
+                raise MalformedError("duplicate node", name)
+            sender.route, sender.connected_s = route, now_s
+        sender.heard_s = now_s
+        if ping_due(block) or now_s < sender.connected_s + _GREETING_S:
+            self.socket.send_multipart([route, pack(Ping(center_time_ns=time.monotonic_ns()))])
+        return Arrival(block, time_ns)
