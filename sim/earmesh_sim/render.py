@@ -1,16 +1,17 @@
 """The sound of a scene at its microphones, a chunk at a time, on the true clock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 from scipy import fft
 
-from earmesh_protocol.arrays import Floats
+from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Room, Site
 from earmesh_sim import acoustics
-from earmesh_sim.scene import Scene
+from earmesh_sim.faults import distort
+from earmesh_sim.scene import MAX_SOURCES, Scene
 from earmesh_sim.sources import Source
 
 CHUNK_SAMPLES = 4096
@@ -34,33 +35,42 @@ class Renderer:
     direct sound and the first two orders of echoes pass through delays that vary smoothly, and
     the rest takes the response at the nearest point of a 1 m grid.
 
-    `scene` (but for its site) and `mics_m` may be replaced between chunks.
+    `scene` may be replaced between chunks by one with the same site.
     """
 
-    def __init__(self, scene: Scene, mics_m: Floats | None = None, first_chunk: int = 0) -> None:
+    def __init__(self, scene: Scene, nodes: Sequence[int], first_chunk: int = 0) -> None:
         self.scene = scene
-        self.mics_m = scene.site.mics_m if mics_m is None else mics_m
         self.chunk = first_chunk
+        self._nodes = nodes
+        self._mics_m = np.concatenate([scene.site.nodes[node].mics_m for node in nodes])
         self._room, self._shift_m = _enclosure(scene.site)
         self._speed_m_s = scene.site.speed_m_s
         self._gain = 10 ** (LEVEL_DB / 20) / np.sqrt(_mean_power(scene.site, self._room))
-        self._rng = np.random.default_rng([scene.seed, *self.mics_m[0].view(np.uint32)])
-        self._ringing = np.zeros((0, len(self.mics_m)), np.float32)
-        self._spectra = lru_cache(maxsize=max(8, 768 // len(self.mics_m)))(self._spectra_at)
+        self._rng = np.random.default_rng([scene.seed, first_chunk, *nodes])
+        self._ringing = np.zeros((0, len(self._mics_m)), np.float32)
+        self._spectra = lru_cache(maxsize=max(8, 768 // len(self._mics_m)))(self._spectra_at)
 
-    def read(self) -> Floats:
-        """The next ``(4096, n_mics)``, as float32 with a full scale of 1."""
+    def read(self) -> list[Floats]:
+        """The next ``(4096, n_mics)`` of each node, as float32 with a full scale of 1."""
         first = self.chunk * CHUNK_SAMPLES
+        mics_m = [self.scene.mics_m(node, first / RATE_HZ) for node in self._nodes]
+        self._mics_m = np.concatenate(mics_m) + self._shift_m
         self.chunk += 1
-        noise = self._rng.standard_normal((CHUNK_SAMPLES, len(self.mics_m)), np.float32)
+        noise = self._rng.standard_normal((CHUNK_SAMPLES, len(self._mics_m)), np.float32)
         parts = [self._ringing, noise * 10 ** ((LEVEL_DB - self.scene.snr) / 20)]
         times_s = (first + acoustics.LATE_SAMPLES + np.linspace(0, len(_WINDOW), 5)) / RATE_HZ
-        for index, source in enumerate(self.scene.sources):
+        seeds: dict[str, int] = {}
+        for name, source in zip(self.scene.names, self.scene.sources, strict=True):
+            seed = seeds.setdefault(name, self.scene.seed * MAX_SOURCES + len(seeds))
             if source.is_on(first / RATE_HZ, times_s[-1]):
-                piece = source.samples(first, len(_WINDOW), self.scene.seed * 10_000 + index)
+                piece = source.samples(first, len(_WINDOW), seed)
                 parts += self._hear(source, (piece * self._gain).astype(np.float32), times_s)
         audio, self._ringing = np.split(acoustics.stack_sum(parts), [CHUNK_SAMPLES])
-        return audio
+        heard = np.split(audio, np.cumsum([len(mics) for mics in mics_m[:-1]], dtype=int), axis=1)
+        for node, channels in zip(self._nodes, heard, strict=True):
+            for fault in self.scene.faults_of(self.scene.site.nodes[node].name):
+                distort(channels, first, fault, self._rng)
+        return [channels.clip(-1, 1) for channels in heard]
 
     def _hear(self, source: Source, piece: Floats, times_s: Floats) -> list[Floats]:
         places_m = source.position_at(times_s) + self._shift_m
@@ -75,12 +85,12 @@ class Renderer:
         return parts
 
     def _convolve(self, piece: Floats, place_m: Floats, *, late: bool) -> Floats:
-        spectra = self._spectra(tuple(place_m), self.mics_m.tobytes(), late)
+        spectra = self._spectra(tuple(place_m), self._mics_m.tobytes(), late)
         return fft.irfft(spectra * fft.rfft(piece, 2 * spectra.shape[1] - 2)).T
 
-    def _spectra_at(self, place_m: tuple[float, ...], mics_m: bytes, late: bool) -> Floats:
+    def _spectra_at(self, place_m: tuple[float, ...], mics_m: bytes, late: bool) -> Complexes:
         """``(n_mics, n_freqs)``. The arguments are the key of the cache."""
-        source, mics = np.array(place_m), np.frombuffer(mics_m).reshape(-1, 3) + self._shift_m
+        source, mics = np.array(place_m), np.frombuffer(mics_m).reshape(-1, 3)
         source += 0.01 * (np.linalg.norm(mics - source, axis=1).min() < 0.001)
         responses = acoustics.impulse_responses(
             self._room, source, mics, speed_m_s=self._speed_m_s, max_order=_EXACT_ORDER
@@ -99,7 +109,7 @@ class Renderer:
         places_m = source.position_at(start_s + knots / RATE_HZ) + self._shift_m
         order = _MOVING_ORDER if self._room.rt60 else 0
         images_m, amplitudes = acoustics.images(self._room, places_m, self._speed_m_s, order)
-        mics_m = self.mics_m + self._shift_m
+        mics_m = self._mics_m
         ranges_m = np.linalg.norm(images_m - mics_m[:, None, None], axis=-1)  # mic, image, knot
         arrivals = knots + ranges_m * RATE_HZ / self._speed_m_s + acoustics.LATE_SAMPLES
 
@@ -125,10 +135,10 @@ class Renderer:
 
 
 def chunks(scene: Scene) -> Iterator[Floats]:
-    """The whole scene on one clock and without its faults, as ``(n_samples, n_mics)`` pieces."""
-    renderer = Renderer(scene)
+    """The whole scene on one clock, as ``(n_samples, n_mics)`` pieces."""
+    renderer = Renderer(scene, range(len(scene.site.nodes)))
     for left in range(round(scene.duration * RATE_HZ), 0, -CHUNK_SAMPLES):
-        yield renderer.read()[:left]
+        yield np.hstack(renderer.read())[:left]
 
 
 def render(scene: Scene) -> Floats:
@@ -146,7 +156,8 @@ def _enclosure(site: Site) -> tuple[Room, Floats]:
 
 def _mean_power(site: Site, room: Room) -> float:
     """Of a unit source, over the area and all microphones: direct and Sabine's diffuse field."""
-    places_m = np.random.default_rng(0).uniform(*site.area.bounds_m, (200, 3))
+    low_m, high_m = site.area.bounds_m
+    places_m = np.random.default_rng(0).uniform(low_m, high_m, (200, 3))
     direct = np.linalg.norm(places_m[:, None] - site.mics_m, axis=-1).clip(0.5) ** -2
     taken = acoustics.absorption(room, site.speed_m_s)
     surface_m2 = 2 * np.dot(room.size, np.roll(room.size, 1))

@@ -1,26 +1,23 @@
 """A scene: a site, its sources, and how its nodes misbehave. See `docs/simulator.md`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.errors import FieldError
-from earmesh_protocol.site import Area, Name, Node, Room, Section, Site, Version
+from earmesh_protocol.site import Area, Node, Room, Section, Site, Version
 from earmesh_protocol.sitefile import load_site
 from earmesh_protocol.yamlfile import Document
-from earmesh_sim.sources import Seconds, Seed, Source
+from earmesh_sim.faults import Fault, FaultKind, moved
+from earmesh_sim.sources import Part, Seed, Source
 
 MAX_RT60_S = 3.0
+MAX_SOURCES = 10_000
 _INSET_M = 0.4
 _TRIANGLE_M = 0.1 / np.sqrt(3) * np.exp(2j * np.pi * np.arange(3) / 3)
-
-FaultKind = Literal[
-    "dead", "weak", "clipped", "roaring", "rotated", "moved", "lost_samples", "clock_step",
-    "off", "cut",
-]  # fmt: skip
 
 
 def box_site(
@@ -69,43 +66,26 @@ class Network(Section):
     """The share of messages that never arrive."""
 
 
-class Fault(Section):
-    """Something that goes wrong with one node, from `start` until `stop`."""
-
-    kind: FaultKind
-    node: Name
-    mic: Annotated[int, Field(ge=0)] | None = None
-    """The one microphone that is dead, weak, clipped or roaring, from 0; all if left out."""
-    start: Seconds = 0.0
-    stop: Seconds | None = None
-    amount: Annotated[float, Field(ge=-1e6, le=1e6)] | None = None
-    """dB if weak, clipped or roaring; channels if rotated; metres towards the middle of the room
-    if moved; samples if they are lost; seconds for a step of the wall clock."""
-
-    @model_validator(mode="after")
-    def _ends_after_it_starts(self) -> Self:
-        if self.stop is not None and self.stop <= self.start:
-            raise FieldError(f"must be later than start, which is {self.start:g}", "stop")
-        return self
-
-    def is_on(self, time_s: float) -> bool:
-        return self.start <= time_s and (self.stop is None or time_s < self.stop)
-
-
 class Truth(NamedTuple):
     """Where a source really is."""
 
     name: str
     position_m: Floats  # (3,)
 
+    def to_dict(self) -> dict[str, str | float]:
+        return {
+            "name": self.name,
+            **dict(zip("xyz", self.position_m.round(4).tolist(), strict=True)),
+        }
 
-class Scene(Section):
+
+class Scene(Part):
     """Everything that a simulation needs. The same scene always gives the same sound."""
 
     version: Version = 1
     site: Site = Field(default_factory=box_site)
     """Without a room, sound travels in the free field."""
-    sources: tuple[Source, ...] = Field((), max_length=10_000)
+    sources: tuple[Source, ...] = Field((), max_length=MAX_SOURCES)
     duration: float = Field(10.0, gt=0, le=1e7)
     """Of a rendering to files, in seconds. Emulated nodes go on for ever."""
     snr: float = Field(20.0, ge=-60, le=200)
@@ -115,17 +95,28 @@ class Scene(Section):
     network: Network = Network()
     faults: tuple[Fault, ...] = Field((), max_length=10_000)
 
+    @property
+    def names(self) -> list[str]:
+        """Of each source. Sources of one name are one talker at different times."""
+        return [source.name or f"source{i + 1}" for i, source in enumerate(self.sources)]
+
     def truth(self, time_s: float, window_s: float = 0.0) -> list[Truth]:
         """Where the sources are at ``time_s``, if they are on in the window around it."""
-        return [
-            Truth(source.name or f"source{index + 1}", source.position_at(time_s))
-            for index, source in enumerate(self.sources)
-            if source.is_on(time_s - window_s / 2, time_s + window_s / 2)
-        ]
+        heard: dict[str, Source] = {}
+        for name, source in zip(self.names, self.sources, strict=True):
+            is_heard = source.is_on(time_s - window_s / 2, time_s + window_s / 2)
+            if is_heard and (name not in heard or source.is_on(time_s, time_s)):
+                heard[name] = source
+        return [Truth(name, source.position_at(time_s)) for name, source in heard.items()]
 
-    def replace(self, **changes: object) -> Self:
-        """A validated copy with other values."""
-        return self.model_validate(dict(self) | changes)
+    def faults_of(self, node: str | None, kind: FaultKind | None = None) -> list[Fault]:
+        return [f for f in self.faults if f.node == node and kind in (None, f.kind)]
+
+    def mics_m(self, node: int, time_s: float) -> Floats:
+        """``(n_mics, 3)``: where a node's microphones really are."""
+        entry = self.site.nodes[node]
+        moves = [fault.size for fault in self.faults_of(entry.name, "moved") if fault.is_on(time_s)]
+        return moved(entry.mics_m, self.site, sum(moves)) if moves else entry.mics_m
 
     @model_validator(mode="after")
     def _fits_the_room(self) -> Self:
@@ -151,6 +142,8 @@ class Scene(Section):
     def _faults_name_real_parts(self) -> Self:
         counts = {node.name: len(node.mics_m) for node in self.site.nodes}
         for index, fault in enumerate(self.faults):
+            if fault.node is None:
+                continue
             if fault.node not in counts:
                 cause = f"there is no node {fault.node!r}; the site has {', '.join(counts)}"
                 raise FieldError(cause, "faults", index, "node")
@@ -160,6 +153,14 @@ class Scene(Section):
         return self
 
 
+def demo_scene(n_nodes: int = 4) -> Scene:
+    """A talker who keeps walking round a room, and stands for a moment here and there."""
+    stops = [(1.4, 1.2), (3.6, 1.5), (3.9, 3.4), (2.4, 2.6), (2.1, 4.0), (1.0, 3.1)]
+    path = tuple((x, y, 1.4) for x, y in stops)
+    talker = Source(name="talker", path=path, speed=0.7, pause=1.5, loop=True)
+    return Scene(site=box_site(n_nodes=n_nodes), sources=(talker,), duration=30)
+
+
 def load_scene(path: str | Path) -> Scene:
     """Read a scene file. The site and the sound files that it names are relative to it."""
     document, folder = Document(path), Path(path).parent
@@ -167,9 +168,7 @@ def load_scene(path: str | Path) -> Scene:
         document.data["site"] = load_site(folder / document.data["site"])
     scene = document.validate(Scene)
     sources = [
-        source.model_copy(update={"file": folder.absolute() / source.file})
-        if source.file
-        else source
+        source.replace(file=folder.absolute() / source.file) if source.file else source
         for source in scene.sources
     ]
     for source in sources:

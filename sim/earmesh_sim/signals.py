@@ -50,11 +50,11 @@ def voice(duration_s: float, seed: int = 0, *, speaker: int | None = None) -> Fl
     contour_hz = pitch_hz * np.interp(frame_s, knot_s, pitch) * rng.normal(1, 0.012, len(frame_s))
     cycle = np.cumsum(np.interp(time_s, frame_s, contour_hz)) / RATE_HZ % 1
     glottis = 0.5 - cycle + 0.02 * rng.standard_normal(len(time_s))
-    formants_hz = [np.interp(frame_s, knot_s, track) for track in formants]
+    formants_hz: list[Floats] = [np.interp(frame_s, knot_s, track) for track in formants]
     formants_hz += [np.full(1, float(fixed_hz)) for fixed_hz in _UPPER_FORMANTS_HZ]
     voiced = _resonate(glottis, [tract * hz for hz in formants_hz], _BANDWIDTHS_HZ)
-    hiss = np.diff(rng.standard_normal(len(time_s) + 1))
-    hiss = _resonate(hiss, [np.interp(frame_s, knot_s, hiss_hz)], (1800,))
+    air = np.diff(rng.standard_normal(len(time_s) + 1))
+    hiss = _resonate(air, [np.interp(frame_s, knot_s, hiss_hz)], (1800,))
     speech = _unit(voiced) * np.interp(time_s, knot_s, voicing)
     speech += _unit(hiss) * np.interp(time_s, knot_s, friction)
     speech[1:] += 0.5 * speech[:-1]  # recorded speech falls off above 5 kHz

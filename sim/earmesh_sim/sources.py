@@ -25,8 +25,30 @@ _RAMP_SAMPLES = 160
 _IMPULSE_S = 0.2
 
 
-class Source(Section):
-    """Lengths are in metres, and times in seconds from the start of the scene."""
+class Part(Section):
+    """Of a scene."""
+
+    def replace(self, **changes: object) -> Self:
+        """A validated copy with other values."""
+        values = {key: getattr(self, key) for key in type(self).model_fields}
+        return self.model_validate(values | changes)
+
+
+class Interval(Part):
+    """Something that lasts. Times are in seconds from the start of the scene."""
+
+    start: Seconds = 0.0
+    stop: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _ends_after_it_starts(self) -> Self:
+        if self.stop is not None and self.stop <= self.start:
+            raise FieldError(f"must be later than start, which is {self.start:g}", "stop")
+        return self
+
+
+class Source(Interval):
+    """A point that makes a sound. Lengths are in metres."""
 
     name: Name | None = None
     sound: Literal["voice", "clap", "click", "tone", "hum", "noise"] = "voice"
@@ -35,7 +57,7 @@ class Source(Section):
     signal: SkipJsonSchema[InstanceOf[np.ndarray] | None] = Field(None, exclude=True, repr=False)
     """The same from Python: ``(n_samples,)`` at 16 kHz."""
     seed: Seed | None = None
-    """Picks the speaker; sources that leave it out all differ."""
+    """Picks the speaker; if left out, each name has its own."""
     level: float = Field(0.0, ge=-120, le=60)
     """In dB. Every sound is first brought to the same RMS."""
     position: Point | None = None
@@ -46,17 +68,15 @@ class Source(Section):
     """How long it stands at each point of the path."""
     loop: bool = False
     """Return to the first point and go round again."""
-    start: Seconds = 0.0
-    stop: Seconds | None = None
     every: Annotated[float, Field(ge=0.01, le=1e7)] | None = None
     """The period with which the span from `start` to `stop` recurs."""
+    end: Seconds | None = None
+    """When it falls silent for good, if it recurs."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if (self.position is None) == (self.path is None):
             raise ValueError("needs either a position or a path")
-        if self.stop is not None and self.stop <= self.start:
-            raise FieldError(f"must be later than start, which is {self.start:g}", "stop")
         if self.every is not None and self.every < self._span_s:
             raise FieldError("needs a stop, at most this long after start", "every")
         if self.file is not None and self.sound != "voice":
@@ -75,7 +95,8 @@ class Source(Section):
 
     def is_on(self, from_s: float, to_s: float) -> bool:
         """Whether it is switched on at any moment between the two times."""
-        if to_s < self.start:
+        to_s = min(to_s, self._end_s)
+        if to_s < self.start or from_s >= self._end_s:
             return False
         latest_s = to_s - (to_s - self.start) % self.every if self.every else self.start
         return from_s < latest_s + self._span_s
@@ -87,7 +108,7 @@ class Source(Section):
         age = index - round(self.start * RATE_HZ)
         if self.every:
             age = np.where(age < 0, age, age % round(self.every * RATE_HZ))
-        left = self._span_s * RATE_HZ - age
+        left = np.minimum(self._span_s * RATE_HZ - age, self._end_s * RATE_HZ - index)
         if self.clip is not None:
             sound = self.clip[age % len(self.clip)] * ((age >= 0) & (left > 0))
         elif self.sound in ("clap", "click"):
@@ -105,6 +126,10 @@ class Source(Section):
         """The file or the signal, with an RMS of 1."""
         clip = read_mono(self.file) if self.file else self.signal
         return None if clip is None else clip / (clip.std() or 1)
+
+    @property
+    def _end_s(self) -> float:
+        return math.inf if self.end is None else self.end
 
     @property
     def _span_s(self) -> float:
