@@ -8,10 +8,9 @@ agree best. That finds sharp peaks whether the site is exact or centimetres off.
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from earmesh_center.geometry import Geometry
-from earmesh_center.timing.interpolate import TAPS, upsampler
+from earmesh_center.timing.interpolate import curves_around, runs
 from earmesh_center.timing.pairs import Pairs, nearest_arrays
 from earmesh_protocol.arrays import Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
@@ -21,12 +20,6 @@ _REACH = 8  # samples either way, 17 cm
 _HALF = _REACH * _FINE
 TOLERANCE_M = 0.04
 PENALTY = 1.0
-
-
-def runs(values: Floats, length: int) -> Floats:
-    """A view of every run of ``length`` along the last axis."""
-    shape = (*values.shape[:-1], values.shape[-1] - length + 1, length)
-    return as_strided(values, shape, (*values.strides, values.strides[-1]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,22 +35,13 @@ class Sharpener:
     def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
         self._geometry, self._pairs = geometry, pairs
         self._rows = np.arange(len(pairs))
-        self._incidence = pairs.lags(np.eye(len(geometry.mics_m))).T
-
-    def around(self, correlations: Floats, lags: Ints, half: int) -> Floats:
-        """``(..., n_pairs, 2 * (half + TAPS) + 1)``: the samples around each pair's lag."""
-        reach, middle = half + TAPS, self._pairs.max_lag
-        first = np.minimum(np.maximum(lags + (middle - reach), 0), 2 * (middle - reach))
-        return runs(correlations, 2 * reach + 1)[self._rows, first]
 
     def sharpen(self, correlations: Floats, points_m: Floats, noise: float) -> Candidates:
         geometry, pairs = self._geometry, self._pairs
         count, n_arrays = len(points_m), len(geometry.arrays_m)
         each = np.arange(count)[:, None]
         times = np.rint(geometry.travel_time_s(points_m) * (RATE_HZ * _FINE)).astype(np.intp)
-        whole, part = np.divmod(pairs.lags(times), _FINE)
-        fine = self.around(correlations, whole, _REACH + 1) @ upsampler(_REACH + 1, _FINE)
-        curves = runs(fine, 2 * _HALF + 1)[each, self._rows, part + _FINE]
+        curves = curves_around(correlations, pairs.lags(times), _REACH, _FINE)
 
         near = np.zeros((count, n_arrays), np.float32)
         near[each, nearest_arrays(geometry, points_m)] = 1
@@ -90,24 +74,6 @@ class Sharpener:
         covariance = 0.06**2 * towards @ towards.transpose(0, 2, 1) + 1.0
         covariance += np.where(heard, TOLERANCE_M**2, 1e3)[:, None] * np.eye(heard.shape[1])
         return np.linalg.inv(covariance) * (geometry.speed_m_s / RATE_HZ / _FINE) ** 2
-
-    def polish(self, correlations: Floats, times: Floats, judges: Floats) -> tuple[Floats, Floats]:
-        """Newton steps on each microphone's time: the times, and the curvature at each."""
-        for _ in range(2):
-            lags = self._incidence @ times
-            whole = np.rint(lags).astype(np.intp)
-            fine = self.around(correlations, whole, 1) @ upsampler(1, 16)
-            nearest = np.rint((lags - whole) * 16).astype(np.intp)
-            before, at, after = fine[self._rows, nearest + np.array([[12], [16], [20]])] * judges
-            curvature = (2 * at - before - after) * 16
-            slope = (after - before) * 2 - curvature * (lags - whole - nearest / 16)
-            curvature = np.maximum(curvature, 0.2 * np.abs(at))
-            laplacian = (self._incidence.T * curvature) @ self._incidence
-            sharpness = laplacian.diagonal().copy()
-            laplacian += np.diag(0.02 * sharpness + 1e-9)
-            step = np.linalg.solve(laplacian, slope @ self._incidence)
-            times = times + np.minimum(np.maximum(step, -0.7), 0.7)
-        return times, sharpness
 
 
 def _best_shifts(links: Floats, form: Floats, noise: float) -> tuple[Ints, Floats]:

@@ -13,9 +13,16 @@ from earmesh_center.geometry import Geometry
 from earmesh_center.model import Arrivals, Step
 from earmesh_protocol.arrays import Floats
 
-POSE_ERRORS_M = np.array([0.001, 0.01, 0.03, 0.07])
-"""The hypotheses about a site: the standard deviation of each array's position."""
-POSE_PRIOR = np.array([0.55, 0.15, 0.22, 0.08])
+# The hypotheses about a site: how far off each array is, each microphone within it, and the odds.
+_ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
+    [
+        (0.001, 0.0, 0.5),
+        (0.01, 0.0005, 0.12),
+        (0.03, 0.001, 0.2),
+        (0.07, 0.003, 0.06),
+        (0.015, 0.007, 0.12),
+    ]
+).T
 _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
 _OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.01
 _UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
@@ -30,7 +37,7 @@ class Fit:
     misfit: float
     """Chi-square for each degree of freedom, under the likeliest hypothesis; about 1."""
     pose_evidence: Floats
-    """Log likelihood of each of `POSE_ERRORS_M`."""
+    """Log likelihood of each hypothesis about the site."""
 
 
 def clock_sigmas_s(step: Step) -> Floats:
@@ -53,7 +60,7 @@ def fit_position(
     clock_sigma_s : (n_nodes,)
         Infinite for a node whose times may be compared only with each other.
     pose_prior
-        Probability of each of `POSE_ERRORS_M`.
+        Probability of each hypothesis about the site.
     """
     heard = np.flatnonzero(np.isfinite(arrivals.sigma_s))
     mics_m, speed_m_s = geometry.mics_m[heard], geometry.speed_m_s
@@ -67,10 +74,9 @@ def fit_position(
     pose = same_array * (1 + _TURN_RAD_PER_M**2 * levers_m @ levers_m.T)
     members = array == np.unique(array)[:, None]
     outlier = (members[:, :, None] & same_array) * _OUTLIER_M**2
-    likeliest_m = POSE_ERRORS_M[pose_prior.argmax()]
-    covariances = measured + np.concatenate(
-        [POSE_ERRORS_M[:, None, None] ** 2 * pose, outlier + likeliest_m**2 * pose]
-    )
+    poses = _ARRAY_ERRORS_M[:, None, None] ** 2 * pose
+    poses += _MIC_ERRORS_M[:, None, None] ** 2 * np.eye(len(heard))
+    covariances = measured + np.concatenate([poses, outlier + poses[pose_prior.argmax()]])
     log_prior = np.log(np.concatenate([pose_prior, np.full(len(outlier), _OUTLIER_PRIOR)]))
     precisions = np.linalg.inv(covariances)
     log_scale = -0.5 * np.linalg.slogdet(covariances)[1]
@@ -108,7 +114,7 @@ def fit_position(
         position_m=position_m,
         covariance_m2=_mixture(spreads_m2, weights),
         misfit=float(chi2[weights.argmax()] / freedom),
-        pose_evidence=evidence[: len(POSE_ERRORS_M)],
+        pose_evidence=evidence[: len(pose_prior)],
     )
 
 

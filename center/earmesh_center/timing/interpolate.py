@@ -3,8 +3,9 @@
 from functools import cache
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from earmesh_protocol.arrays import Floats
+from earmesh_protocol.arrays import Floats, Ints
 
 TAPS = 4
 """Samples that are needed on each side of an interpolated run."""
@@ -21,3 +22,32 @@ def upsampler(half: int, factor: int) -> Floats:
     apart = coarse[:, None] - np.arange(-half * factor, half * factor + 1) / factor
     taper = np.cos(np.pi / 2 * np.minimum(np.abs(apart) / (TAPS + 1), 1)) ** 2
     return (np.sinc(apart) * taper).astype(np.float32)
+
+
+def runs(values: Floats, length: int) -> Floats:
+    """A view of every run of ``length`` along the last axis."""
+    shape = (*values.shape[:-1], values.shape[-1] - length + 1, length)
+    return as_strided(values, shape, (*values.strides, values.strides[-1]))
+
+
+def curves_around(correlations: Floats, lags: Ints, half: int, factor: int) -> Floats:
+    """Each correlation within ``±half`` samples of its lag, ``factor`` values a sample.
+
+    Parameters
+    ----------
+    correlations : (n_pairs, n_lags)
+        Lag 0 is in the middle.
+    lags : (..., n_pairs)
+        In steps of ``1 / factor`` sample.
+
+    Returns
+    -------
+    (..., n_pairs, 2 * half * factor + 1)
+    """
+    whole, part = np.divmod(lags, factor)
+    reach, middle = half + 1 + TAPS, correlations.shape[1] // 2
+    first = np.minimum(np.maximum(whole + (middle - reach), 0), 2 * (middle - reach))
+    coarse = runs(correlations, 2 * reach + 1)[np.arange(len(correlations)), first]
+    fine = coarse.reshape(-1, 2 * reach + 1) @ upsampler(half + 1, factor)
+    curves = runs(fine, 2 * half * factor + 1)[np.arange(len(fine)), part.ravel() + factor]
+    return curves.reshape(*lags.shape, -1)

@@ -11,6 +11,7 @@ from earmesh_center.timing.arrivals import Sharpener
 from earmesh_center.timing.correlate import Correlator, Slice
 from earmesh_center.timing.fit import clock_sigmas_s, fit_position
 from earmesh_center.timing.pairs import Pairs
+from earmesh_center.timing.polish import Polisher
 from earmesh_center.timing.search import Search
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S, RATE_HZ
@@ -25,6 +26,7 @@ class TimingModel:
         self._correlator = Correlator(geometry, self._pairs, band_hz)
         self._search = Search(geometry, self._pairs)
         self._sharpener = Sharpener(geometry, self._pairs)
+        self._polisher = Polisher(geometry, self._pairs)
         self._slices: deque[Slice] = deque(maxlen=options.window_steps)
         self._clock_sigma_s = np.zeros(geometry.n_nodes)
         self._map = np.zeros(len(self._search.points_m), np.float32)
@@ -44,7 +46,7 @@ class TimingModel:
     def restore(self, state: dict[str, Floats]) -> None:
         pass
 
-    def locate(self) -> list[Fix]:
+    def locate(self, again=2) -> list[Fix]:
         pairs = self._pairs
         total = sum(part.correlations for part in self._slices)
         power = np.vecdot(total, total) / total.shape[1]
@@ -60,9 +62,15 @@ class TimingModel:
         linked = power[pairs.n_within :].any()
         if scores[best] < (8 if linked else 9) and not self._options.n_sources:
             return []
-        times, sharpness = self._sharpener.polish(total, found.times[best], found.judges[best])
-        spread = np.sqrt(power @ np.abs(self._sharpener._incidence))
-        sigma = np.where(sharpness > 0, np.hypot(spread / (sharpness + 1e-9), 0.05), np.inf)
+        polished = self._polisher.polish(total, power, found.times[best], found.judges[best])
+        if again and (polished.polarity_margin < 0).any():
+            signs = self._polisher.inversions(total, power, found.times[best], found.judges[best])
+            if (signs < 0).any():
+                self.flips = signs * getattr(self, "flips", 1)
+                for part in self._slices:
+                    part.correlations *= (signs[pairs.first] * signs[pairs.second])[:, None]
+                return self.locate(again - 1)
+        times, sigma = polished.times, polished.sigma
         arrivals = Arrivals(times / RATE_HZ, sigma / RATE_HZ)
         fit = fit_position(self._geometry, arrivals, points_m[best], self._clock_sigma_s)
         lags = np.rint(pairs.lags(times)).astype(int) + pairs.max_lag
