@@ -66,8 +66,8 @@ class Printer:
 
     def __call__(self, location: Location, note: str = "") -> None:
         """The note ends the location's first row in a table."""
-        text = self._rows(location, note) if self._is_terminal else location.to_json()
-        print(text, flush=True)
+        # JSON goes out as bytes, so that it is UTF-8 in any locale.
+        click.echo(self._rows(location, note) if self._is_terminal else location.to_json().encode())
         for sink in self._sinks:
             sink(location)
 

@@ -1,6 +1,7 @@
 """The site: where the microphones are and where to search. `docs/site.md` describes its file."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Annotated, Self
@@ -66,7 +67,7 @@ Band = Annotated[
 Name = Annotated[
     str,
     Field(min_length=1, max_length=64, json_schema_extra={"type": ["string", "number", "boolean"]}),
-    _rule(str.isprintable, "{!r} holds a character that cannot be printed"),
+    _rule(re.compile(r"[^\x00-\x1f\x7f-\x9f]*").fullmatch, "holds a control character"),
 ]
 Version = Annotated[
     int,

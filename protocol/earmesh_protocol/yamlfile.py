@@ -23,6 +23,8 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 """With aliases expanded."""
+_DECIMALS = "; write decimals with a point, not a comma"
+_RANK = {"value_error": 0, "extra_forbidden": 1, "too_short": 4}
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -33,7 +35,7 @@ def load(path: str | Path, model: type[M]) -> M:
 
 
 class Document:
-    """A parsed file. ``data`` holds its dicts, lists and strings, less the keys left empty."""
+    """A parsed file. ``data`` holds its dicts, lists and strings, less the keys set to null."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = path
@@ -70,6 +72,8 @@ class Document:
                 cause += f" ({error.context} from line {error.context_mark.line + 1})"
             if "'\\t'" in cause:
                 cause += "; use spaces, not tabs"
+            elif "\N{NO-BREAK SPACE}".encode() in self.source:
+                cause += "; the file holds no-break spaces, so type its spaces again"
             raise InputError(f"{self.path}, line {error.problem_mark.line + 1}: {cause}") from None
 
     def _error(self, node: Node, cause: str) -> InputError:
@@ -80,7 +84,7 @@ class Document:
         if depth > MAX_DEPTH or self._n_values > MAX_VALUES:
             raise self._error(node, f"over {MAX_VALUES} values, or nested over {MAX_DEPTH} deep")
         if isinstance(node, ScalarNode):
-            return None if str(node.tag).endswith(":null") else node.value
+            return None if _is_null(node) else node.value
         if isinstance(node, SequenceNode):
             return [self._plain(item, depth + 1) for item in node.value]
         merged: dict[str, Any] = {}
@@ -90,13 +94,15 @@ class Document:
                 raise self._error(key, "a key must be a plain word")
             if key.value in own:
                 raise self._error(key, f"duplicate key: {key.value!r} is given twice")
+            if child.value == "" and _is_null(child):
+                advice = _DECIMALS if key.value.isdigit() else "; write 'key: value', with a space"
+                raise self._error(key, f"{key.value!r} has no value{advice}")
             value = self._plain(child, depth + 1)
             if key.value == "<<" and isinstance(value, dict):
                 merged |= value
             else:
                 own[key.value] = value
-        # `{z: 1,4}` holds the empty key "4", which must stay to be refused.
-        return {k: v for k, v in (merged | own).items() if v is not None or not k.isidentifier()}
+        return {key: value for key, value in (merged | own).items() if value is not None}
 
     def _explain(self, errors: list[ErrorDetails], model: type[BaseModel]) -> InputError:
         # A misspelt key is also a missing one, and of a union's errors only one is to the point.
@@ -121,7 +127,8 @@ class Document:
         return f"{place.lstrip('.')}: " if place else "", mark
 
 
-_RANK = {"value_error": 0, "extra_forbidden": 1, "too_short": 4}
+def _is_null(node: Node) -> bool:
+    return str(node.tag).endswith(":null")
 
 
 def _entry(node: Node, key: str | int) -> tuple[Node, Node] | None:
@@ -133,23 +140,22 @@ def _cause(error: ErrorDetails, model: type[BaseModel]) -> str:
     """Pydantic's complaint in a user's words."""
     value, context = error["input"], error.get("ctx", {})
     last = error["loc"][-1] if error["loc"] else ""
-    decimals = "; write decimals with a point, not a comma"
     match error["type"]:
         case "extra_forbidden":
-            return "unknown key" + (decimals if str(last).isdigit() else _advice(str(last), model))
+            return "unknown key" + _advice(str(last), model)
         case "missing" if isinstance(last, int):
             return f"has too few numbers ({len(value)})"
         case "missing":
             return f"{last} is missing"
         case "too_long":
             cause = f"has {len(value)} items, and at most {context['max_length']} fit"
-            return cause + decimals * all(isinstance(item, str) for item in value)
+            return cause + _DECIMALS * all(isinstance(item, str) for item in value)
         case "too_short":
             return f"has {len(value)} items, and needs at least {context['min_length']}"
         case "float_parsing":
             comma = re.fullmatch(r"-?\d+,\d+", value)
             return f"{value[:40]!r} is not a number" + (
-                decimals if comma else "; write digits only"
+                _DECIMALS if comma else "; write digits only"
             )
         case "tuple_type" | "list_type":
             return "must be a list, such as [1, 2]"
@@ -159,8 +165,6 @@ def _cause(error: ErrorDetails, model: type[BaseModel]) -> str:
 
 
 def _advice(key: str, model: type[BaseModel]) -> str:
-    if ":" in key:
-        return "; put a space after the colon"
     schema = model.model_json_schema()
     parts = [schema, *schema.get("$defs", {}).values()]
     known = {name for part in parts for name in part.get("properties", ())}

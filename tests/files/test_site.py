@@ -63,7 +63,9 @@ def test_a_file_in_a_legacy_code_page_is_told_to_be_utf8(saved):
         load_site(saved(SITE, "cp1252"))
 
 
-@pytest.mark.parametrize("name", ["1", "no", "007", "1.10", "true", "2024-01-01", "Küche"])
+@pytest.mark.parametrize(
+    "name", ["1", "no", "007", "1.10", "true", "2024-01-01", "Küche 👩\u200d🔧"]
+)
 def test_a_name_stays_as_typed(saved, name):
     assert load_site(saved(SITE.replace("door", name))).nodes[0].name == name
 
@@ -87,6 +89,9 @@ def test_a_name_stays_as_typed(saved, name):
         ("[0.46, 0.40,", "[4.6405, 0.4,", "line 7: nodes['window']: *same point*'door'"),
         ("yaw: 90", "yaw: 90\n    yaw: 0", "line 11: duplicate key"),
         ("yaw: 90", "yaw: 90°", "line 10: nodes['window'].yaw: '90°' is not a number"),
+        ("yaw: 90", "yaw:", "line 10: 'yaw' has no value"),
+        ("z: 1.4", "z:1.4", "line 2: 'z:1.4' has no value*space"),
+        ("yaw: 90", "yaw:\xa090", "line 11: *no-break spaces"),
         ("yaw: 90", "yaw: 22,5", "line 10: *not a comma"),
         ("z: 1.4", "z: 1,4", "line 2: *not a comma"),
         ("[4.6, 0.4, 1.4]", "[4,6, 0,4, 1,4]", "line 9: *not a comma"),
@@ -102,7 +107,7 @@ def test_a_name_stays_as_typed(saved, name):
         ("yaw: 90", "channels: [4]", "line 10: *raw channels*[0, 1, 2, 3]"),
         ("    position: [4.6, 0.4, 1.4]\n", "", "line 7: nodes['window']: needs*position"),
         ("door", "door\n    yaw: 5", "line 6: nodes['door'].yaw: cannot go with mics"),
-        ("door", '"\\e[2J"', "line 5: nodes['\\x1b[2J'].name: *cannot be printed"),
+        ("door", '"\\e[2J"', "line 5: nodes['\\x1b[2J'].name: *control character"),
         ("nodes:", "speed_of_sound: 343\nnodes:", "line 3: temperature: give either"),
         ("nodes:", "version: 2\nlasers: 3\nnodes:", "line 4: version: *newer earmesh"),
         ("nodes:", "band: [0.3, 4]\nnodes:", "line 4: band: *Hz"),
@@ -156,9 +161,9 @@ def test_a_table_top_in_centimetres_is_refused():
         listed([(0, 80), (0, 60), 0], [(0, 0, 0), (6, 0, 0)], [(74, 0, 0), (80, 0, 0)])
 
 
-def test_anchors_and_empty_keys_are_understood(saved):
-    text = SITE.replace("- name: window", "- &first\n    name: window").replace("0.3}", "}")
-    site = load_site(saved(text + "  - {<<: *first, name: back, position: [1, 4, 1]}\nband:\n"))
+def test_anchors_and_nulls_are_understood(saved):
+    text = SITE.replace("- name: window", "- &first\n    name: window").replace("0.3}", "null}")
+    site = load_site(saved(text + "  - {<<: *first, name: back, position: [1, 4, 1]}\nband: ~\n"))
     assert (site.nodes[2].board, site.nodes[2].yaw) == ("respeaker-4mic", 90)
     assert (site.room.rt60, site.band) == (0.4, None)
 
