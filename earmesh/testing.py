@@ -98,7 +98,7 @@ class Kit:
         route = (tuple(source.position_at(now_s)), *path)
         changes = {"position": None, "path": route, "speed": speed, "pause": 0, "loop": False}
         stop = source.stop and source.stop - (source.start if source.every else now_s)
-        if stop is not None and stop <= 0:
+        if source.end is not None or (stop is not None and stop <= 0):
             raise InputError(f"{name!r} has stopped; place it again")
         self._swap(name, source.replace(**changes), 0, stop)
 

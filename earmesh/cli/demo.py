@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import deque
 from pathlib import Path
+from socket import gethostname
 from tempfile import TemporaryDirectory
 from threading import Event
 from typing import TYPE_CHECKING
@@ -24,14 +25,22 @@ if TYPE_CHECKING:
     from earmesh_sim.score import Observation
 
 _POLL_S = 0.1
+_LOOPBACK = "//127.0.0.1:"
 _SUMMARY_LINES = 100_000
 
 log = logging.getLogger(__name__)
 
+
+def seconds_of(text: str) -> float:
+    if not 0.001 <= float(text) <= 1e7:
+        raise ValueError(f"{text} is not between 0.001 and 10,000,000 seconds")
+    return float(text)
+
+
 scene_argument = click.argument("scene_path", metavar="[SCENE]", required=False, type=FILE)
 seconds_option = click.option(
     "--seconds",
-    type=click.FloatRange(0, min_open=True),
+    type=seconds_of,
     metavar="N",
     help="Stop after this long. Otherwise it runs until Ctrl-C.",
 )
@@ -82,7 +91,6 @@ def command(scene_path: Path | None, seconds: float | None, record: Path | None,
         ):
             stage = Stage(scene, time.time())
             begin(center.addresses.nodes, stage.epoch_s)
-            log.info("Live page: %s", center.addresses.page)
             watch(center, stage, options, seconds, stop)
 
 
@@ -94,6 +102,9 @@ def watch(
     from earmesh_sim.live import running
     from earmesh_sim.score import observe
 
+    # A page that is served on every interface is named after the host, which for a container
+    # means nothing outside it.
+    log.info("Live page: %s", str(center.addresses.page).replace(f"//{gethostname()}:", _LOOPBACK))
     end_s = stage.now_s + (seconds or math.inf)
     locked_m: deque[float] = deque(maxlen=_SUMMARY_LINES)
     with (

@@ -36,6 +36,7 @@ class Hardware:
         self._uptime_s = self._rng.uniform(0, _UPTIME_S)
         self._on_sample = round((on_s + self._rng.uniform(0, scene.clocks.offset)) * RATE_HZ)
         self._time_s = -math.inf
+        self._next_sample = self._on_sample
         self.boot = -1
         self._power_on(self._on_sample)
 
@@ -64,7 +65,6 @@ class Hardware:
         self.boot += 1
         self.start_s = sample / RATE_HZ
         self.latency_s = self._rng.uniform(0, self._clocks.latency)
-        self._next_sample: int = sample
         self._converter = soxr.ResampleStream(RATE_HZ, self.rate_hz, self.n_mics)
         self._buffer = np.zeros((0, self.n_mics), np.float32)
         self._count = 0

@@ -64,6 +64,8 @@ class Renderer:
             seed = seeds.setdefault(name, self.scene.seed * MAX_SOURCES + len(seeds))
             if source.is_on(first / RATE_HZ, times_s[-1]):
                 piece = source.samples(first, len(_WINDOW), seed)
+                faded = slice(0 if first else len(_FADE), None)  # the scene begins at full level
+                piece[faded] *= _WINDOW[faded]
                 parts += self._hear(source, (piece * self._gain).astype(np.float32), times_s)
         audio, self._ringing = np.split(acoustics.stack_sum(parts), [CHUNK_SAMPLES])
         heard = np.split(audio, np.cumsum([len(mics) for mics in mics_m[:-1]], dtype=int), axis=1)
@@ -74,7 +76,6 @@ class Renderer:
 
     def _hear(self, source: Source, piece: Floats, times_s: Floats) -> list[Floats]:
         places_m = source.position_at(times_s) + self._shift_m
-        piece = piece * _WINDOW
         if (places_m == places_m[0]).all():
             return [self._convolve(piece, places_m[0], late=False)]
         parts = [self._delay(piece, source, times_s[0])]
@@ -105,7 +106,7 @@ class Renderer:
 
     def _delay(self, piece: Floats, source: Source, start_s: float) -> Floats:
         """The direct sound and early echoes of a piece that leaves a moving source from then on."""
-        knots = np.arange(0, len(piece) + _KNOT_SAMPLES, _KNOT_SAMPLES)
+        knots = np.arange(-2 * _KNOT_SAMPLES, len(piece) + 2 * _KNOT_SAMPLES, _KNOT_SAMPLES)
         places_m = source.position_at(start_s + knots / RATE_HZ) + self._shift_m
         order = _MOVING_ORDER if self._room.rt60 else 0
         images_m, amplitudes = acoustics.images(self._room, places_m, self._speed_m_s, order)
@@ -114,7 +115,7 @@ class Renderer:
         arrivals = knots + ranges_m * RATE_HZ / self._speed_m_s + acoustics.LATE_SAMPLES
 
         # Between knots of the output, each path reads the piece at a steady rate.
-        heard = np.arange(0, arrivals.max() + _KNOT_SAMPLES, _KNOT_SAMPLES)
+        heard = np.arange(0, len(piece) + (arrivals - knots).max() + _KNOT_SAMPLES, _KNOT_SAMPLES)
         delays = [np.interp(heard, row, row - knots) for row in arrivals.reshape(-1, len(knots))]
         delay = np.reshape(delays, (*ranges_m.shape[:2], -1)).transpose(0, 2, 1)  # mic, knot, image
         range_m = (delay - acoustics.LATE_SAMPLES) * self._speed_m_s / RATE_HZ

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from earmesh_protocol.arrays import Floats
-from earmesh_protocol.errors import FieldError
+from earmesh_protocol.errors import FieldError, InputError
 from earmesh_protocol.site import Area, Node, Room, Section, Site, Version
 from earmesh_protocol.sitefile import load_site
 from earmesh_protocol.yamlfile import Document
@@ -30,19 +30,22 @@ def box_site(
     >>> box_site().mics_m.shape
     (12, 3)
     """
-    height_m = min(1.4, size[2] / 2)
-    (left, right), (front, back) = ((_INSET_M, length - _INSET_M) for length in size[:2])
+    area = Area(x=(0, size[0]), y=(0, size[1]), z=min(1.4, size[2] / 2))
+    return Site(room=Room(size=size, rt60=rt60), area=area, nodes=_ring(area, n_nodes))
+
+
+def _ring(area: Area, n_nodes: int) -> tuple[Node, ...]:
+    """Triangles just inside the area's edge, at its middle height."""
+    low_m, high_m = area.bounds_m
+    inset_m = np.minimum(_INSET_M, (high_m - low_m) / 4)
+    (left, front, _), (right, back, _) = low_m + inset_m, high_m - inset_m
     corners = np.array([left, right, right, left]) + 1j * np.array([front, front, back, back])
     centres = np.interp(np.arange(n_nodes) * 4 / n_nodes, range(4), corners, period=4)
-    nodes = tuple(
-        Node(
-            name=f"node{index + 1}",
-            mics=tuple((z.real, z.imag, height_m) for z in (centre + _TRIANGLE_M).round(4)),
-        )
-        for index, centre in enumerate(centres)
+    z_m = (low_m[2] + high_m[2]) / 2
+    return tuple(
+        Node(name=f"node{number}", mics=tuple((mic.real, mic.imag, z_m) for mic in mics))
+        for number, mics in enumerate((centres[:, None] + _TRIANGLE_M).round(4), 1)
     )
-    area = Area(x=(0, size[0]), y=(0, size[1]), z=height_m)
-    return Site(room=Room(size=size, rt60=rt60), area=area, nodes=nodes)
 
 
 class Clocks(Section):
@@ -109,6 +112,14 @@ class Scene(Part):
                 heard[name] = source
         return [Truth(name, source.position_at(time_s)) for name, source in heard.items()]
 
+    def with_nodes(self, n_nodes: int) -> Self:
+        """The scene with other nodes: ``node1`` and on, spread along the edge of the area."""
+        try:
+            return self.replace(site=dict(self.site) | {"nodes": _ring(self.site.area, n_nodes)})
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"the scene does not fit {n_nodes} new nodes: {cause}") from None
+
     def faults_of(self, node: str | None, kind: FaultKind | None = None) -> list[Fault]:
         return [f for f in self.faults if f.node == node and kind in (None, f.kind)]
 
@@ -153,12 +164,12 @@ class Scene(Part):
         return self
 
 
-def demo_scene(n_nodes: int = 4) -> Scene:
+def demo_scene() -> Scene:
     """A talker who keeps walking round a room, and stands for a moment here and there."""
     stops = [(1.4, 1.2), (3.6, 1.5), (3.9, 3.4), (2.4, 2.6), (2.1, 4.0), (1.0, 3.1)]
     path = tuple((x, y, 1.4) for x, y in stops)
     talker = Source(name="talker", path=path, speed=0.7, pause=1.5, loop=True)
-    return Scene(site=box_site(n_nodes=n_nodes), sources=(talker,), duration=30)
+    return Scene(sources=(talker,), duration=30)
 
 
 def load_scene(path: str | Path) -> Scene:

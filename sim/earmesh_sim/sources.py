@@ -115,7 +115,9 @@ class Source(Interval):
             burst = getattr(signals, self.sound)(_IMPULSE_S, seed)
             sound = np.interp(age, np.arange(len(burst)), burst, left=0, right=0) * (left > 0)
         else:
-            numbers = range(index[0] // _SEGMENT_SAMPLES, index[-1] // _SEGMENT_SAMPLES + 1)
+            numbers = list(range(index[0] // _SEGMENT_SAMPLES, index[-1] // _SEGMENT_SAMPLES + 1))
+            if self.sound in ("tone", "hum"):  # every segment is the same
+                numbers = [0] * len(numbers)
             sound = np.concatenate([_segment(self.sound, seed, number) for number in numbers])
             sound = sound[first % _SEGMENT_SAMPLES :][:count]
             sound = sound * (np.minimum(age, left) / _RAMP_SAMPLES).clip(0, 1)
