@@ -11,14 +11,12 @@ from zmq.utils.monitor import recv_monitor_message
 
 from earmesh_protocol.errors import InputError
 from earmesh_protocol.keys import Credential
-from earmesh_protocol.links import LOCAL_PUBLISH, PUBLISH_PORT, connect, open_socket, topic
+from earmesh_protocol.links import LOCAL_PUBLISH, PUBLISH_PORT, connect, open_subscriber, topic
 from earmesh_protocol.messages import Location, Message
 from earmesh_protocol.status import Status
 
 M = TypeVar("M", bound=Message)
 
-_MAX_BYTES = 1 << 24
-_QUEUE = 1000
 _STATUS_PERIOD_S = 1.3  # with time for a late one
 _REFUSALS = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refuses this key; enrol it with `earmesh enrol --listener`",
@@ -42,9 +40,7 @@ class Subscription(Generic[M]):
     ) -> None:
         self._kind, self._address, self._timeout_s = kind, address, timeout_s
         credential = Credential.load(Path(key)) if key else None
-        self._socket = open_socket(
-            zmq.Context.instance(), zmq.SUB, queue=_QUEUE, max_bytes=_MAX_BYTES
-        )
+        self._socket = open_subscriber(zmq.Context.instance())
         self._monitor = self._socket.get_monitor_socket(sum(_REFUSALS), f"inproc://sub-{id(self)}")
         self._socket.subscribe(prefix)
         connect(self._socket, address, PUBLISH_PORT, credential)

@@ -68,6 +68,11 @@ def open_socket(context: Context, kind: int, *, queue: int, max_bytes: int) -> S
     return socket
 
 
+def open_subscriber(context: Context, kind: int = zmq.SUB) -> Socket:
+    """A socket for what a center publishes; the status of a building takes megabytes."""
+    return open_socket(context, kind, queue=1000, max_bytes=1 << 24)
+
+
 def bind(socket: Socket, address: str, default_port: int) -> str:
     """Listen; return the address with its real port."""
     try:

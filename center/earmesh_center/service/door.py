@@ -72,6 +72,9 @@ class Door:
             with suppress(OSError), _borrow(descriptor) as peer:
                 peer.shutdown(socket.SHUT_RDWR)
 
+    def _on_disconnect(self) -> None:
+        """A subscriber may leave whenever it likes."""
+
     def _follow(self) -> None:
         while self._monitor.poll(0):
             report = recv_monitor_message(self._monitor)
@@ -79,6 +82,7 @@ class Door:
                 self._read_bytes[report["value"]] = 0
             elif report["event"] == zmq.EVENT_DISCONNECTED:
                 self._read_bytes.pop(report["value"], None)
+                self._on_disconnect()
             else:
                 self._drops["failed handshake"] += 1
 

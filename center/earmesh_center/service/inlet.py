@@ -67,6 +67,10 @@ class Inlet(Door):
                 self._drops[error.reason] += 1
         return arrivals
 
+    def _on_disconnect(self) -> None:
+        """This is also the only trace of a frame so large that ZeroMQ refused it unread."""
+        self._drops["disconnected"] += 1
+
     def _read(self, route: bytes, time_ns: int) -> Arrival:
         frame, *others = self.socket.recv_multipart(copy=False)
         self.heard(frame)

@@ -1,0 +1,140 @@
+"""One center process under the load of many nodes: its CPU, memory, drops and latency."""
+
+import json
+import math
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from earmesh.client import read_status, subscribe
+from earmesh_bench.commands import FREE_PORTS, Command
+from earmesh_center.options import Options
+from earmesh_node.frontend import Frontend
+from earmesh_node.link import CenterLink
+from earmesh_protocol.constants import BLOCK_S, RATE_HZ
+from earmesh_protocol.keys import Credential, Keyring
+from earmesh_protocol.messages import Block, Echo, Location, Ping, pack, unpack
+from earmesh_protocol.site import Site
+from earmesh_sim.render import render
+from earmesh_sim.scene import Scene, box_site
+from earmesh_sim.sources import Source
+
+_WARM_UP_S = 5.0
+_STAGGER_S = 0.1
+_MARGIN_S = 0.01  # no block ends this near a step's end, so which one completes the step is clear
+
+
+class _Sender(NamedTuple):
+    first_s: float
+    name: str
+    zone: str
+    blocks: list[Block]
+    link: CenterLink
+
+
+@click.command()
+@click.option("--rooms", type=click.IntRange(1, 1024), default=64, show_default=True)
+@click.option("--nodes", type=click.IntRange(2, 128), default=4, show_default=True, help="A room.")
+@click.option("--size", type=(float, float), default=(6, 5), show_default=True, help="In metres.")
+@click.option("--seconds", type=click.FloatRange(10), default=30, show_default=True)
+def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float) -> None:
+    """Send one center pre-encoded blocks over real sockets, with a walking talker in each room."""
+    rng = np.random.default_rng(1000)
+    site = box_site((*size, 3), n_nodes=nodes)
+    delays_s, streams = _encode(site, seconds, rng)
+    with ExitStack() as stack:
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "site.yaml"
+        _write_building(path, site, rooms)
+        center = stack.enter_context(Command("center", path, *FREE_PORTS, "--state", path.parent))
+        inlet, outlet = center.address("nodes"), center.address("locations")
+        subscription = stack.enter_context(subscribe(outlet))
+        epoch_s = math.ceil((time.monotonic() + 1 + rooms * nodes / 100) / BLOCK_S) * BLOCK_S
+        senders = []
+        for room in range(rooms):
+            start_s = epoch_s + rng.uniform(_MARGIN_S, BLOCK_S - _STAGGER_S - _MARGIN_S)
+            for node, delay_s, blocks in zip(site.nodes, delays_s, streams, strict=True):
+                name = f"{room}-{node.name}"
+                credential = Credential.load(Keyring.beside(path).key_path(name))
+                link = stack.enter_context(CenterLink(inlet, credential))
+                senders.append(_Sender(start_s + delay_s, name, str(room), blocks, link))
+        sending = stack.enter_context(ThreadPoolExecutor(1)).submit(_send, sorted(senders))
+        from_s, to_s = epoch_s + _WARM_UP_S, epoch_s + seconds - 1
+        while time.monotonic() < from_s:
+            subscription.poll(0.01)
+        cpu_s, received = center.cpu_s, []
+        while time.monotonic() < to_s:
+            if location := subscription.poll(0.01):
+                received.append((time.time(), location))
+        load = (center.cpu_s - cpu_s) / (to_s - from_s)
+        status, peak_mb = read_status(outlet), center.peak_mb
+        sending.result()
+    phases_s = {sender.zone: sender.first_s % BLOCK_S for sender in sorted(senders)}
+    latencies_ms = [1e3 * _latency_s(*each, phases_s) for each in received] or [math.inf]
+    n_due = rooms * (to_s - from_s) / BLOCK_S
+    click.echo(f"{rooms * nodes} nodes in {rooms} x {size[0]:g} x {size[1]:g} m")
+    click.echo(f"center     {load:.1%} of a core, {peak_mb:.0f} MB at the peak")
+    click.echo(
+        f"locations  {len(received)} of about {n_due:.0f}; "
+        f"{sum(len(each.nodes) == nodes for _, each in received)} from every node, "
+        f"{sum(bool(each.sources) for _, each in received)} with a source"
+    )
+    click.echo(
+        "latency    median {:.1f} ms, 99% {:.1f} ms".format(*np.percentile(latencies_ms, [50, 99]))
+    )
+    click.echo(f"dropped    {status.drops or 'nothing'}")
+
+
+def _encode(
+    site: Site, seconds: float, rng: np.random.Generator
+) -> tuple[list[float], list[list[Block]]]:
+    """When each node of a room starts, and its blocks."""
+    low_m, high_m = site.area.bounds_m
+    path = low_m + (high_m - low_m) * rng.uniform(0.2, 0.8, (12, 3))
+    talker = Source(path=path.tolist(), speed=0.7, pause=1.5, loop=True)
+    audio = render(Scene(site=site, sources=(talker,), duration=seconds + 2, seed=1000))
+    firsts = rng.integers(_STAGGER_S * RATE_HZ, size=len(site.nodes)).tolist()
+    parts = np.split(audio, len(site.nodes), axis=1)
+    streams = [
+        Frontend("node", part.shape[1], RATE_HZ).push(part[first:])
+        for first, part in zip(firsts, parts, strict=True)
+    ]
+    return [first / RATE_HZ for first in firsts], streams
+
+
+def _write_building(path: Path, site: Site, n_rooms: int) -> None:
+    layout = site.model_dump(mode="json", exclude_defaults=True)
+    zones = [
+        layout
+        | {
+            "name": str(room),
+            "nodes": [node | {"name": f"{room}-{node['name']}"} for node in layout["nodes"]],
+        }
+        for room in range(n_rooms)
+    ]
+    path.write_text(json.dumps({"zones": zones}))
+
+
+def _send(senders: list[_Sender]) -> None:
+    """Each block goes when it ends. The clock is the center's, so a ping takes no time."""
+    for index in range(min(len(sender.blocks) for sender in senders)):
+        for first_s, name, _, blocks, link in senders:
+            start_s = first_s + index * BLOCK_S
+            if (wait_s := start_s + BLOCK_S - time.monotonic()) > 0:
+                time.sleep(wait_s)
+            stamps = {"node": name, "node_time_ns": round(start_s * 1e9)}
+            if message := link.receive(0):
+                ping_ns = unpack(Ping, message).center_time_ns
+                stamps["echo"] = Echo(ping_ns, ping_ns, time.monotonic_ns())
+            link.send(pack(blocks[index].model_copy(update=stamps)))
+
+
+def _latency_s(received_s: float, location: Location, phases_s: dict[str, float]) -> float:
+    """From the end of the last block that the location needed; times are on the wall clock."""
+    step_end_s = location.time + (Options.window_s or 0) / 2
+    return received_s - step_end_s - phases_s[location.zone or ""]
