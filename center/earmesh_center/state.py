@@ -95,7 +95,8 @@ class StateFile:
 
     def __init__(self, site: Site, folder: Path | None = None) -> None:
         folder = folder or platformdirs.user_state_path("earmesh")
-        self.path = folder / f"learned-{site_digest(site)}.npz"
+        zone = f"-{digest(list(site.zone.encode()))}" if site.zone else ""  # rooms may be alike
+        self.path = folder / f"learned-{site_digest(site)}{zone}.npz"
 
     def load(self) -> State:
         """What was saved, or nothing. A damaged file is set aside under another name."""

@@ -1,0 +1,151 @@
+"""Finds which part of the reference each node hears, from the feature alone.
+
+Each node is followed on its own, so clocks do not matter. A Viterbi search runs over the row of
+the reference, which advances by a frame each frame, and the level and colour of the noise. A path
+may jump at a price, which covers pauses, repeats and lost samples.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmesh_center.fingerprint.atoms import ROWS_PER_FRAME, WHITE_CONTRAST, Atoms, contrast
+from earmesh_center.geometry import Geometry
+from earmesh_protocol.arrays import Floats, Ints
+
+_NOISES = np.array(
+    [
+        (level, WHITE_CONTRAST + colour)
+        for colour in np.arange(5) * 0.45
+        for level in np.arange(-7.0, -1.3, 0.8) - colour / 2
+    ]
+)
+_JUMP_COST = 14.0
+_WORST_COST = 4.0  # of one frame, so that a knock does not end a path
+_OTHER_SOUND_COST = 0.1  # of a frame of anything else
+_NOISE_SPREAD, _SIGNAL_SPREAD = 0.13, 0.2
+_MIN_EVIDENCE = 8.0
+_MAX_RUNS = 8  # a node's best; more add only time
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """The frames in which usable microphones heard the reference, flattened.
+
+    A run is one node's frames during one playing.
+    """
+
+    contrast: Floats  # (n,)
+    mics: Ints  # (n,)
+    rows: Floats  # (n,)
+    ages: Ints  # (n,), in frames before the newest
+    runs: Ints  # (n,)
+    noise: Floats  # (n_runs, 2), as `contrast` takes it
+    nodes: Ints  # (n_runs,)
+
+    def run(self, index: int) -> "Sighting":
+        """One run's frames."""
+        own = self.runs == index
+        frames = (self.contrast, self.mics, self.rows, self.ages, self.runs)
+        return Sighting(*(values[own] for values in frames), self.noise, self.nodes)
+
+
+class Follower:
+    def __init__(self, atoms: Atoms, geometry: Geometry, n_steps: int | None) -> None:
+        """Keep the last ``n_steps`` pushes."""
+        self._geometry = geometry
+        peak, mean = (a.reshape(len(a), -1) for a in (atoms.peak, atoms.mean))
+        sample = np.random.default_rng(0).choice(peak.shape[1], 64)
+        contrasts = contrast(peak[:, sample], mean[:, sample], _NOISES[:, None, None])
+        self._expected = contrasts.mean(axis=-1).T.copy()  # (n_rows, n_noises)
+        heard = np.minimum(np.abs(self._expected - _NOISES[:, 1]), 1)
+        variance = contrasts.var(axis=-1).T + _NOISE_SPREAD**2 + (_SIGNAL_SPREAD * heard) ** 2
+        self._precision = (0.5 / variance).astype(np.float32)
+        self._base_cost = (np.log(variance) / 2).astype(np.float32)
+
+        # Costs are relative to the best path; one more state stands for any other sound.
+        self._cost = np.full((geometry.n_nodes, *self._expected.shape), _JUMP_COST, np.float32)
+        self._length = np.zeros(self._cost.shape, np.int16)
+        self._history: deque[tuple[Floats, Floats, Ints]] = deque(maxlen=n_steps)
+
+    def push(self, contrasts: Floats) -> None:
+        """Take ``(n_frames, n_mics)``, with NaN where a microphone cannot be used."""
+        firsts = [mics.start for mics in self._geometry.mics_of_node]
+        known = np.isfinite(contrasts)
+        counts = np.add.reduceat(known, firsts, axis=1, dtype=np.float32)
+        sums = np.add.reduceat(np.where(known, contrasts, 0), firsts, axis=1)
+        means = sums / np.where(counts, counts, np.nan)
+        self._history.append((contrasts, means, np.array([self._advance(m) for m in means])))
+
+    def sighting(self, n_frames: int | None) -> Sighting | None:
+        """What was heard of the reference in the last ``n_frames``."""
+        if not self._history:
+            return None
+        contrasts, means, ends = map(np.concatenate, zip(*self._history, strict=True))
+        first = 0 if n_frames is None else len(means) - n_frames
+        parts, noises, nodes = [], [], []
+        for node, mics in enumerate(self._geometry.mics_of_node):
+            for frames, rows, noise in self._runs(means[:, node], ends[:, node], first):
+                frame, mic = np.nonzero(np.isfinite(contrasts[frames, mics]))
+                if len(frame):
+                    frames, mic, run = (
+                        frames[frame],
+                        mic + mics.start,
+                        np.full(len(mic), len(parts)),
+                    )
+                    ages = len(means) - 1 - frames
+                    parts.append((contrasts[frames, mic], mic, rows[frame], ages, run))
+                    noises.append(_NOISES[noise])
+                    nodes.append(node)
+        if not parts:
+            return None
+        values, mic, rows, ages, runs = map(np.concatenate, zip(*parts, strict=True))
+        return Sighting(values, mic, rows, ages, runs, np.array(noises), np.array(nodes))
+
+    def _advance(self, means: Floats) -> Ints:
+        """``(n_nodes, 2)``: the best path's state, and its frames since the last jump."""
+        cost, length, step = self._cost, self._length, ROWS_PER_FRAME
+        length[:, step:] = (length[:, :-step] + 1) * (cost[:, :-step] < _JUMP_COST)
+        cost[:, step:] = np.minimum(cost[:, :-step], _JUMP_COST)
+        cost[:, :step], length[:, :step] = _JUMP_COST / 2, 0
+        misfit = np.square(means[:, None, None] - self._expected) * self._precision
+        misfit = np.minimum(misfit, _WORST_COST) + self._base_cost
+        misfit[np.isnan(means)] = _OTHER_SOUND_COST
+        cost += misfit
+        flat, nodes = cost.reshape(len(cost), -1), np.arange(len(cost))
+        state = flat.argmin(axis=1)
+        lowest, frames = flat[nodes, state], length.reshape(flat.shape)[nodes, state] + 1
+        other = lowest > _OTHER_SOUND_COST
+        flat -= np.minimum(lowest, _OTHER_SOUND_COST)[:, None]
+        return np.column_stack([state, np.where(other, 0, frames)])
+
+    def _runs(self, means: Floats, ends: Ints, first: int) -> list[tuple[Ints, Floats, int]]:
+        """Trace one node's best path back: each run's frames from ``first``, rows and noise."""
+        runs, last = [], len(means) - 1
+        while last >= max(first, 0):
+            state, length = ends[last].tolist()
+            row, noise = divmod(state, len(_NOISES))
+            frames = np.arange(max(last + 1 - length, 0), last + 1)
+            rows = row - ROWS_PER_FRAME * (last - frames)
+            evidence = _evidence(means[frames], self._expected[rows, noise])
+            if evidence > _MIN_EVIDENCE:
+                recent = frames >= first
+                runs.append((evidence, (frames[recent], rows[recent].astype(float), noise)))
+            last -= max(length, 1)
+        return [run for _, run in sorted(runs, key=lambda run: -run[0])[:_MAX_RUNS]]
+
+
+def _evidence(heard: Floats, expected: Floats) -> float:
+    """The log likelihood ratio of following the reference against staying level."""
+    known = np.isfinite(heard)
+    if known.sum() < 4:
+        return 0.0
+    heard, expected = heard[known] - heard[known].mean(), expected[known] - expected[known].mean()
+    level = heard @ heard + len(heard) * 0.05**2
+    return (
+        len(heard)
+        / 2
+        * math.log(level / (np.square(heard - expected).sum() + len(heard) * 0.05**2))
+    )

@@ -1,0 +1,163 @@
+"""From a sighting to a position: sparse recovery over the cells, then refinement between them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmesh_center import solvers
+from earmesh_center.fingerprint.dictionary import Dictionary
+from earmesh_center.fingerprint.follower import Sighting
+from earmesh_center.fingerprint.grid import Grid
+from earmesh_protocol.arrays import Floats
+
+_SHORTLIST_ATOMS = 48
+_FIT_WEIGHT = 20.0
+_MAX_STARTS = 3
+_LEVEL_WEIGHT = 2.5
+"""A node's loudness over the noise counts as much as this many squared frames."""
+_INDEPENDENT_SHARE = 0.35
+"""Neighbouring frames and microphones err alike, so only this share of them counts."""
+_CHANCE_MISFIT = 0.02
+"""Of one frame, from its phase. Any more comes of a wrong dictionary, and does not average out."""
+_FLOOR_SPACINGS = 0.05  # what interpolating between atoms costs
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    position_m: Floats  # (3,)
+    covariance_m2: Floats  # (3, 3)
+    strength: float
+    ambiguous: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Equations:
+    """``data ≈ trust * patterns + levels``, less the mean atom and all that is unknown of a run.
+
+    The rooms's pattern may be wrong, so it counts only as far as the data bear it out: the trust
+    is fitted, between 0 and 1. Loudness falls with distance in any room.
+    """
+
+    data: Floats  # (n,)
+    patterns: Floats  # (n, n_points)
+    levels: Floats  # (n, n_nodes), to be multiplied by the gains
+    gains: Floats  # (n_nodes, n_points)
+
+    def misfits(self) -> tuple[Floats, Floats]:
+        """Each point's squared misfit, and its trust."""
+        with_levels = np.einsum("np,np->p", self.levels.T @ self.patterns, self.gains)
+        match = self.data @ self.patterns - with_levels
+        energy = np.einsum("np,np->p", self.patterns, self.patterns) + 1e-9
+        trust = np.clip(match / energy, 0, 1)
+        pull = self.levels.T @ self.levels @ self.gains - 2 * (self.data @ self.levels)[:, None]
+        plain = self.data @ self.data + np.einsum("np,np->p", pull, self.gains)
+        return np.maximum(plain - trust * (2 * match - trust * energy), 1e-9), trust
+
+
+def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) -> Match:
+    grid = dictionary.grid
+    equations = centred_equations(dictionary, sighting)
+    misfits, trusts = equations.misfits()
+    misfits[~grid.allowed] = np.inf
+    starts_m = _recover(equations, grid, misfits, trusts[misfits.argmin()], solver)
+    misfit, position_m, curvature = min(
+        (_refine(equations, grid, start_m) for start_m in starts_m), key=lambda fit: fit[0]
+    )
+
+    # Near the best place the posterior is Gaussian; the grid samples the rest of it.
+    n_frames = len(sighting.contrast)
+    n_independent = (
+        _INDEPENDENT_SHARE * n_frames * min(1, _CHANCE_MISFIT * n_frames / misfit) ** 1.5
+    )
+    searched = np.diag(grid.geometry.searched).astype(float)
+    local_m2 = np.linalg.inv(curvature * n_independent / misfit + np.eye(3) / grid.cell_m**2)
+    local_m2 = searched @ local_m2 + searched * (_FLOOR_SPACINGS * grid.spacing_m) ** 2
+    offsets_m = grid.points_m - position_m
+    distance_m = np.linalg.norm(offsets_m, axis=1)
+    best = min(misfit, misfits.min())
+    odds = (best / misfits) ** (n_independent / 2) * (distance_m > grid.spacing_m)
+    spread_m2 = (
+        (offsets_m.T * odds) @ offsets_m / (odds.sum() + (best / misfit) ** (n_independent / 2))
+    )
+    usual = np.median(misfits[grid.allowed])
+    return Match(
+        position_m=position_m,
+        covariance_m2=local_m2 + spread_m2,
+        strength=float(np.sqrt(n_independent * max(np.log(usual / misfit), 0))),
+        ambiguous=bool(odds[distance_m > 2 * grid.cell_m].sum() > 0.1),
+    )
+
+
+def centred_equations(dictionary: Dictionary, sighting: Sighting) -> Equations:
+    grid, n_frames, n_runs = dictionary.grid, len(sighting.contrast), len(sighting.nodes)
+    sample = np.random.default_rng(0).choice(len(grid.points_m), 24)
+    evenly = np.full(len(sample), 1 / len(sample))
+    for _ in range(2):
+        sighting = dictionary.align(sighting, sample, evenly)
+    weights, _, slopes = dictionary.linearise(sighting, sample, evenly)
+
+    # One more row a run: its noise level is the room's, which is unknown, less the node's gain.
+    level_rows = np.zeros((n_runs, slopes.shape[1] + 1))
+    level_rows[np.arange(n_runs), 4 * np.arange(n_runs) + 1] = level_rows[:, -1] = -_LEVEL_WEIGHT
+    basis = np.linalg.qr(np.vstack([np.pad(slopes, ((0, 0), (0, 1))), level_rows]))[0]
+    basis = basis.astype(np.float32)
+
+    expected = dictionary.expect(sighting)
+    mean = expected.mean(axis=1)
+    patterns = np.zeros((len(basis), expected.shape[1]), np.float32)
+    np.subtract(expected, mean[:, None], out=patterns[:n_frames])
+    patterns[:n_frames] *= weights[:, None].astype(np.float32)
+    data = np.zeros(len(basis), np.float32)
+    data[:n_frames] = weights * (sighting.contrast - mean)
+    data[-n_runs:] = _LEVEL_WEIGHT * sighting.noise[:, 0]
+    levels = np.zeros((len(basis), grid.geometry.n_nodes), np.float32)
+    levels[np.arange(-n_runs, 0), sighting.nodes] = -_LEVEL_WEIGHT
+    for values in (data, patterns, levels):
+        values -= basis @ (basis.T @ values)
+    return Equations(data, patterns, levels, dictionary.atoms.gain)
+
+
+def _recover(
+    equations: Equations, grid: Grid, misfits: Floats, trust: float, solver: solvers.Solver
+) -> list[Floats]:
+    """The centres of the strongest blocks of the sparse solution, among the likeliest cells."""
+    cell_misfits = misfits[grid.blocks].min(axis=1)
+    block_size = grid.blocks.shape[1]
+    cells = np.argsort(cell_misfits)[: _SHORTLIST_ATOMS // block_size]
+    points = grid.blocks[cells[np.isfinite(cell_misfits[cells])]].ravel()
+    atoms = trust * equations.patterns[:, points] + equations.levels @ equations.gains[:, points]
+    # Equation 5's weights add up to 1; a constant row says so.
+    unit = np.linalg.norm(atoms, axis=0).mean() + 1e-6
+    atoms = np.vstack([atoms, np.full(len(points), unit)]) * grid.allowed[points]
+    problem = solvers.Problem(
+        solvers.Dictionary(atoms.astype(float), np.append(equations.data, unit).astype(float)),
+        block_size=block_size,
+        non_negative=True,
+        fit_weight=_FIT_WEIGHT,
+        sparsity=_MAX_STARTS,
+    )
+    weights = solver(problem).weights.real.reshape(-1, block_size)
+    blocks = zip(weights, grid.points_m[points].reshape(-1, block_size, 3), strict=True)
+    starts_m = [weight @ points_m / weight.sum() for weight, points_m in blocks if weight.any()]
+    return starts_m or [grid.points_m[misfits.argmin()]]
+
+
+def _refine(equations: Equations, grid: Grid, position_m: Floats) -> tuple[float, Floats, Floats]:
+    """Gauss-Newton steps on interpolated atoms: the misfit, the position and ``JᵀJ``."""
+    fits = []
+    for _ in range(5):
+        patch = grid.patch(position_m)
+        weights = patch.weights(position_m)
+        pattern = equations.patterns[:, patch.points] @ weights
+        level = equations.levels @ (equations.gains[:, patch.points] @ weights)
+        rest = equations.data - level[:, 0]
+        trust = np.clip(rest @ pattern[:, 0] / (pattern[:, 0] @ pattern[:, 0] + 1e-9), 0, 1)
+        residual, slopes = rest - trust * pattern[:, 0], (trust * pattern + level)[:, 1:]
+        curvature = slopes.T @ slopes
+        fits.append((float(residual @ residual) + 1e-9, position_m, curvature))
+        move_m = np.linalg.solve(curvature + 1e-6 * np.eye(3), residual @ slopes)
+        move_m = move_m.clip(-grid.spacing_m / 2, grid.spacing_m / 2)
+        position_m = np.clip(position_m + move_m, *grid.geometry.bounds_m)
+        if np.abs(move_m).max() < 1e-3 or grid.geometry.is_excluded(position_m):
+            break
+    return min(fits, key=lambda fit: fit[0])
