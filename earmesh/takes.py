@@ -1,5 +1,6 @@
 """Locates the sources in a take: all of a site's channels, recorded on one clock."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -83,6 +84,7 @@ def locate_file(
     with AudioFile(path) as file:
         check_channels(site, file.n_channels, path)
         take = Take(site, file.rate_hz, options or Options())
+        name = os.fsencode(path).decode(errors="replace")
 
         def chunks() -> Iterator[Floats]:
             for chunk in file.chunks(take.chunk_samples):
@@ -90,7 +92,7 @@ def locate_file(
                 progress(len(chunk) / file.rate_hz)
 
         for location in take.run(chunks()):
-            yield location.model_copy(update={"file": str(path)})
+            yield location.model_copy(update={"file": name})
 
 
 def _floats(samples: np.ndarray) -> Floats:

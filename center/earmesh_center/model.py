@@ -26,6 +26,7 @@ class Step:
     end_s: float
     feeds: tuple[Feed | None, ...]  # per node; None when its sound did not arrive
     usable: Bools  # (n_mics,): arrived, healthy and trusted
+    polarity: Floats  # (n_mics,): -1 for a microphone that was found to be wired upside down
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,8 +85,10 @@ class Pipeline:
         for end_s, feeds in self._joiner.due(now_s):
             present = np.array([feed is not None and feed.clock.trusted for feed in feeds])
             usable = self._health.usable(feeds, end_s) & present[self.geometry.node_of_mic]
+            timing = self.models.timing
+            polarity = timing.polarity if timing else np.ones(len(usable), np.float32)
             self._start_s = min(self._start_s, end_s - BLOCK_S)
-            self._step = Step(end_s, feeds, usable)
+            self._step = Step(end_s, feeds, usable, polarity)
             self.models.push(self._step)
             if self._window_steps is not None:
                 locations.append(self._locate(self._step))
@@ -100,6 +102,7 @@ class Pipeline:
         used = np.unique(self.geometry.node_of_mic[step.usable]).tolist()
         feeds = [step.feeds[node] for node in used]
         return Location(
+            zone=self.site.zone,
             time=round(time_s + self._wall_offset_s, 6),
             sources=self._tracker.update(time_s, step.end_s, fixes),
             nodes=tuple(self.site.nodes[node].name for node in used),

@@ -17,15 +17,20 @@ class Frontend:
     ) -> None:
         self._n_mics = n_mics
         self._encoder = Encoder(node, n_mics, boot=boot, payload=payload)
+        self._offset: Floats | None = None
         self._resampler = None
         if rate_hz != RATE_HZ:
             self._resampler = soxr.ResampleStream(rate_hz, RATE_HZ, n_mics, quality="MQ")
 
     def push(self, audio: Floats, *, last: bool = False) -> list[Block]:
         """Take ``(n_samples, n_mics)`` with a full scale of 1; return the blocks it completes."""
-        if self._resampler is not None:
-            audio = self._resampler.resample_chunk(np.ascontiguousarray(audio, np.float32), last)
-        return self._encoder.push(audio)
+        if self._resampler is None or not (len(audio) or last):
+            return self._encoder.push(audio)
+        # The resampler sees silence beyond both ends, which would turn a DC offset into a click.
+        if self._offset is None:
+            self._offset = audio.sum(axis=0, dtype=np.float32) / max(len(audio), 1)
+        centred = np.subtract(audio, self._offset, dtype=np.float32, order="C")
+        return self._encoder.push(self._resampler.resample_chunk(centred, last) + self._offset)
 
     def flush(self) -> list[Block]:
         """End the stream."""

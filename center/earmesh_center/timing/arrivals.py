@@ -18,7 +18,7 @@ from earmesh_protocol.constants import RATE_HZ
 _FINE = 4  # steps a sample
 _REACH = 8  # samples either way, 17 cm
 _HALF = _REACH * _FINE
-TOLERANCE_M = 0.04
+TOLERANCE_M = 0.022
 PENALTY = 1.0
 
 

@@ -12,7 +12,7 @@ from earmesh_protocol.constants import RATE_HZ
 NEAREST_ARRAYS = 8
 """A place is judged by this many arrays, so that cost grows only in step with the site."""
 _MOST_PAIRS_A_LINK = 25
-LAG_MARGIN = 24
+LAG_MARGIN = 28
 """Samples kept beyond the longest physical delay, for tolerance and interpolation."""
 
 

@@ -17,6 +17,8 @@ Payload = Literal["feature", "sketch", "full"]
 FEATURE_FRAMES = BLOCK_SAMPLES // FRAME_SAMPLES
 _FEATURE_SCALE = 16_000  # the orthonormal DCT of four values up to 1 stays within ±2
 _CLIP_LEVEL = 0.98
+# A stream's cut ends would be clicks on all channels at once, and be located like any sound.
+_FADE = np.sin(np.linspace(0, np.pi / 2, 48, dtype=np.float32)) ** 2
 
 
 class Encoder:
@@ -45,15 +47,19 @@ class Encoder:
         """End the stream: complete the last block, if one is begun, with its mean."""
         if not self._filled:
             return []
-        mean = self._buffer[:, mdct.HOP : mdct.HOP + self._filled].mean(axis=1)
-        return self.push(np.tile(mean, (BLOCK_SAMPLES - self._filled, 1)))
+        begun = self._buffer[:, mdct.HOP : mdct.HOP + self._filled]
+        mean = begun.mean(axis=1, keepdims=True)
+        tail = begun[:, ::-1][:, : len(_FADE)]
+        tail[:] = mean + (tail - mean) * _FADE[: tail.shape[1]]
+        return self.push(np.tile(mean.T, (BLOCK_SAMPLES - self._filled, 1)))
 
     def _encode(self) -> Block:
         raw = self._buffer[:, mdct.HOP :]
-        if self._sequence == 0:
-            self._buffer[:, : mdct.HOP] = raw.mean(axis=1, keepdims=True)
         centred = self._buffer - raw.mean(axis=1, keepdims=True)
         fresh = centred[:, mdct.HOP :]
+        if self._sequence == 0:
+            centred[:, : mdct.HOP] = 0
+            fresh[:, : len(_FADE)] *= _FADE
         power = np.vecdot(fresh, fresh) / BLOCK_SAMPLES
         levels = np.rint(-20 * np.log10(power.clip(10**-12.75, 1)))
         clipping = b""

@@ -1,0 +1,147 @@
+"""The sound behind one location, and what is left of it once a source is taken out."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.model import Step
+from earmesh_center.timing.correlate import Correlator, phasors
+from earmesh_center.timing.pairs import Pairs
+from earmesh_protocol.arrays import Bools, Complexes, Floats, Ints
+from earmesh_protocol.constants import BLOCK_S
+
+_MOST_SLICES = 64  # a longer window keeps a spread of its liveliest steps, so memory is bounded
+_BANDS = 32
+_BLUR = np.exp(-0.5 * ((np.arange(_BANDS)[:, None] - np.arange(_BANDS)) / 2) ** 2, dtype=np.float32)
+OWNED = 2.6  # deviations of coherence at which a cell counts as a source's
+NOTCH = 3.0  # samples
+
+
+@dataclass(eq=False)
+class _Slice:
+    """One step."""
+
+    end_s: float
+    spectra: Complexes  # (n_frames, n_mics, n_freqs)
+    correlations: Floats  # (n_pairs, n_lags)
+    energy: float
+
+
+class Window:
+    """Pairs of nodes count only while both are locked, and only since their clocks last jumped."""
+
+    def __init__(
+        self, geometry: Geometry, pairs: Pairs, correlator: Correlator, n_steps: int | None
+    ) -> None:
+        self._geometry, self._pairs, self._correlator = geometry, pairs, correlator
+        self._length_s = (n_steps or math.inf) * BLOCK_S
+        self._slices: list[_Slice] = []
+        self._epochs: dict[int, tuple[int, int, bool]] = {}
+        self.locked = np.zeros(len(geometry.mics_m), bool)
+        """``(n_mics,)``: on the common clock."""
+        nodes = geometry.node_of_mic
+        self._same_node = nodes[pairs.first] == nodes[pairs.second]
+        self._comparable = self._same_node
+
+    def push(self, step: Step) -> None:
+        self._slices = [s for s in self._slices if s.end_s > step.end_s - self._length_s + 1e-3]
+        for node, feed in enumerate(step.feeds):
+            if feed is None:
+                continue
+            epoch = (feed.stream.boot, feed.clock.epoch, feed.clock.locked)
+            if self._epochs.get(node) != epoch:
+                self._epochs[node] = epoch
+                mics = self._geometry.mics_of_node[node]
+                self.locked[mics] = feed.clock.locked
+                both = self.locked[self._pairs.first] & self.locked[self._pairs.second]
+                self._comparable = self._same_node | both
+                self.scale((self._geometry.node_of_mic != node).astype(np.float32))
+        spectra = self._correlator.spectra(step)
+        energy = float(np.vdot(spectra, spectra).real)
+        self._slices.append(_Slice(step.end_s, spectra, self._correlate([spectra]), energy))
+        if len(self._slices) > _MOST_SLICES:
+            ends_s = np.array([s.end_s for s in self._slices])
+            worth = (ends_s[2:] - ends_s[:-2]) * [s.energy for s in self._slices[1:-1]]
+            del self._slices[1 + int(worth.argmin())]
+
+    def scale(self, gains: Floats) -> None:
+        """Multiply what each microphone has heard so far, to invert it or to forget it."""
+        for part in self._slices:
+            part.spectra *= gains[:, None]
+            part.correlations *= (gains[self._pairs.first] * gains[self._pairs.second])[:, None]
+
+    @property
+    def frame_times_s(self) -> Floats:
+        """``(n_frames,)``: centres on the common clock."""
+        ends_s = np.array([part.end_s for part in self._slices])
+        return (ends_s[:, None] + self._correlator.frame_times_s).ravel()
+
+    def correlations(self) -> Floats:
+        """``(n_pairs, n_lags)`` of the whole window."""
+        total = self._slices[0].correlations.copy()
+        for part in self._slices[1:]:
+            total += part.correlations
+        return total
+
+    def residual(self, free: Bools, taken: list[Floats]) -> Floats:
+        """The correlations without the sources at the arrival times ``taken``.
+
+        Only the ``free`` cells count, which removes those sources' echoes too; what remains of
+        their direct sound is notched out.
+        """
+        width = self._slices[0].spectra.shape[-1] // _BANDS
+        masks = np.split(free[:, None].repeat(width, axis=-1), len(self._slices))
+        kept = [part.spectra * mask for part, mask in zip(self._slices, masks, strict=True)]
+        total = self._correlate(kept)
+        rows = np.arange(self._pairs.n_within, len(self._pairs))[:, None]
+        for times in taken:
+            lags = self._pairs.lags(times)[rows] + self._pairs.max_lag
+            near = (np.rint(lags).astype(np.intp) + np.arange(-9, 10)).clip(0, total.shape[1] - 1)
+            total[rows, near] *= 1 - np.exp(-0.5 * ((near - lags) / NOTCH) ** 2)
+        return total
+
+    def coherence(self, times: Floats, heard: Bools) -> tuple[Floats, Bools]:
+        """How much of each cell of time and frequency came with these arrival times.
+
+        Returns
+        -------
+        evidence, owned : (n_frames, 32)
+            The cell's share of the steered power, and whether that is more than chance.
+        """
+        inner, outer = self._groups(heard)
+        steering = phasors(times.astype(np.float32)[:, None] * self._correlator.radians_per_sample)
+        mixing = np.vstack([inner, outer @ inner])
+        powers = []
+        for part in self._slices:
+            beams = mixing @ (part.spectra * steering).view(np.float32)
+            beams = beams.reshape(*beams.shape[:2], _BANDS, -1)
+            powers.append(np.einsum("...k,...k->...", beams, beams))
+        parts, wholes = np.split(np.concatenate(powers), [len(inner)], axis=1)
+        evidence = wholes.sum(axis=1) - parts.sum(axis=1)
+        products = np.square(outer @ parts).sum(axis=1) - np.square(parts).sum(axis=1)
+        chance = products.clip(0) @ _BLUR**2 / (steering.shape[1] / _BANDS / 2)
+        return evidence, evidence @ _BLUR > OWNED * np.sqrt(chance)
+
+    def _groups(self, heard: Bools) -> tuple[Floats, Floats]:
+        """Arrays against each other where several share a clock; else microphones in each node."""
+        arrays = self._geometry.array_of_mic
+        linked = heard & self.locked
+        if len(members := np.unique(arrays[linked])) > 1:
+            inner = _members(arrays, members) * linked
+            return inner, np.ones((1, len(inner)), np.float32)
+        nodes = self._geometry.node_of_mic[heard]
+        return np.eye(len(heard), dtype=np.float32)[heard], _members(nodes, np.unique(nodes))
+
+    def _correlate(self, spectra: list[Complexes]) -> Floats:
+        cross = self._correlator.cross_spectra(spectra[0])
+        for more in spectra[1:]:
+            cross += self._correlator.cross_spectra(more)
+        correlations = self._correlator.correlations(cross)
+        correlations[~self._comparable] = 0
+        return correlations
+
+
+def _members(labels: Ints, groups: Ints) -> Floats:
+    return (labels == groups[:, None]).astype(np.float32)
