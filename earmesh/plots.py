@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from earmesh_center.adviser import Advice
 from earmesh_protocol.messages import Location
 from earmesh_protocol.site import Area, Box, Site
 
 
 def draw_plan(axes: Axes, site: Site) -> None:
-    """Walls, the area, what it excludes, and the nodes, each with its first channel in red."""
+    """Walls, the area, what it excludes, and microphones: each node's first red, second orange."""
     if site.room:
         axes.add_patch(Rectangle((0, 0), *site.room.size[:2], fill=False, linewidth=2))
     boxes: list[Area | Box] = [site.area, *site.area.exclude]
@@ -23,8 +25,7 @@ def draw_plan(axes: Axes, site: Site) -> None:
         axes.add_patch(Rectangle(corner, *size, fill=False, ls="--", color="grey", hatch=hatch))
     for node in site.nodes:
         mics_m = node.mics_m[:, :2]
-        axes.plot(*mics_m[1:].T, "o", color="black", markersize=3)
-        axes.plot(*mics_m[0], "o", color="red", markersize=3)
+        axes.scatter(*mics_m.T, s=10, c=["red", "orange", *["black"] * len(mics_m)][: len(mics_m)])
         axes.annotate(
             node.name,
             (mics_m[:, 0].mean(), mics_m[:, 1].max()),
@@ -37,6 +38,22 @@ def draw_plan(axes: Axes, site: Site) -> None:
     axes.set(xlabel="x (m)", ylabel="y (m)", aspect="equal")
     axes.use_sticky_edges = False
     axes.margins(0.06)
+
+
+def save_advice(site: Site, advice: Advice, path: Path) -> None:
+    """The plan over the expected error, with clocks locked and not."""
+    figure = Figure(figsize=(12, 5.8), layout="compressed")
+    figure.suptitle(f"Coherence {advice.coherence:.2f} at most, between the cells marked ×")
+    maps_m = {"Clocks locked": advice.error_m, "Before the lock": advice.unlocked_error_m}
+    norm, extent = LogNorm(0.005, 1), (*site.area.x, *site.area.y)
+    for axes, (title, error_m) in zip(figure.subplots(1, 2), maps_m.items(), strict=True):
+        image = axes.imshow(error_m.T, "YlGnBu", norm, origin="lower", extent=extent, alpha=0.8)
+        axes.plot(*advice.alike_m[:, :2].T, "x", color="purple")
+        axes.set_title(title)
+        draw_plan(axes, site)
+    ticks_m = [0.01, 0.03, 0.1, 0.3, 1]
+    figure.colorbar(image, label="expected error (m)", ticks=ticks_m, format="%g", extend="both")
+    figure.savefig(path, dpi=130)
 
 
 class SourcePlot:

@@ -59,9 +59,12 @@ class Recorder:
     """Stands between a center and its pipelines. Make it before they have taken any block."""
 
     def __init__(self, path: str | Path, pipelines: Sequence[Pipeline], options: Options) -> None:
+        states = [state.dumps(pipeline.models.state()) for pipeline in pipelines]
+        for pipeline, data in zip(pipelines, states, strict=True):  # start as the replay will
+            pipeline.models.restore(state.loads(data))
         head = {
             "sites": [p.site.model_dump(exclude_defaults=True) for p in pipelines],
-            "states": [state.dumps(p.models.state()) for p in pipelines],
+            "states": states,
             "options": vars(options) | {"references": list(options.references)},
             "references": [state.dumps({"signal": s}) for s in options.references.values()],
         }

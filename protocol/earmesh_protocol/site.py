@@ -18,6 +18,7 @@ from earmesh_protocol.pose import Pose
 SITE_VERSION = 1
 MAX_NODES = 128
 MAX_ZONES = 1024
+MAX_CELLS = 2_000_000
 MAX_EXTENT_M = 100
 MAX_HEIGHT_M = 50
 MAX_REACH_M = 30
@@ -132,6 +133,8 @@ class Area(Section):
         for axis, (low, high) in (("x", self.x), ("y", self.y)):
             if high - low > MAX_EXTENT_M:
                 raise FieldError(f"spans {high - low:g} m, over {MAX_EXTENT_M}; {_METRES}", axis)
+        if np.prod(np.maximum(np.ptp(self.bounds_m, axis=0) / self.cell, 1)) > MAX_CELLS:
+            raise FieldError(f"gives over {MAX_CELLS:,} cells; set a larger cell", "cell")
         return self
 
 

@@ -100,6 +100,7 @@ def test_a_name_stays_as_typed(saved, name):
         ("[4.6, 0.4, 1.4]", "[4.6, 0.4, 1.4", "line 10: not valid YAML*from line 9"),
         ("z: 1.4", "z: [1, 2, 3]", "line 2: area.z: has 3 items"),
         ("z: 1.4", "z: high", "line 2: area.z: 'high' is not a number"),
+        ("z: 1.4", "z: [0, 3], cell: 0.01", "line 2: area.cell: *larger cell"),
         (", z: 1.4", "", "line 2: area: z is missing"),
         ("x: [0, 5]", "x: [5, 0]", "line 2: area.x: must be [low, high]"),
         ("    yaw", "\tyaw", "line 10: *not tabs"),

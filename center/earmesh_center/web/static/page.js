@@ -19,6 +19,8 @@ function address(path, query) {
 
 async function connect() {
   stream?.close();
+  clearTimeout(watchdog);
+  if (document.hidden) return; // nobody looks, so the center need not draw heat maps
   expectNews();
   try {
     const response = await fetch(address("site"), { signal: AbortSignal.timeout(SILENCE_MS / 2) });
@@ -109,5 +111,6 @@ function drawSources() {
 
 byId("zone").onchange = ({ target }) => (location.hash = new URLSearchParams({ zone: target.value }));
 addEventListener("hashchange", connect);
+document.addEventListener("visibilitychange", connect);
 new ResizeObserver(() => plan && draw(plan.site)).observe(byId("plan"));
 connect();
