@@ -9,13 +9,23 @@
 """
 
 from earmesh_center.options import SolverName
+from earmesh_center.solvers.ar import average_ar
 from earmesh_center.solvers.bomp import bomp
+from earmesh_center.solvers.bsbl import bsbl
 from earmesh_center.solvers.equations import Dictionary, Gram, Stack
 from earmesh_center.solvers.ibal0 import ibal0
+from earmesh_center.solvers.iht import iht
+from earmesh_center.solvers.l1l2 import l1l2
 from earmesh_center.solvers.pairing import SOLVERS_OF_MODEL, check_pairing
 from earmesh_center.solvers.problem import Problem, Solution, Solver
 
-SOLVERS: dict[SolverName, Solver] = {"ibal0": ibal0, "bomp": bomp}
+SOLVERS: dict[SolverName, Solver] = {
+    "ibal0": ibal0,
+    "bomp": bomp,
+    "iht": iht,
+    "l1l2": l1l2,
+    "bsbl": bsbl,
+}
 
 __all__ = [
     "SOLVERS",
@@ -26,5 +36,6 @@ __all__ = [
     "Solution",
     "Solver",
     "Stack",
+    "average_ar",
     "check_pairing",
 ]

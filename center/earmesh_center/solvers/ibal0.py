@@ -14,7 +14,6 @@ _FIRST_SIGMA, _LAST_SIGMA = 4.0, 0.3
 _SIGMA_RATIO = (_LAST_SIGMA / _FIRST_SIGMA) ** (1 / 11)
 _EXACT_LAST_SIGMA = 1e-4
 _EXACT_STEPS = 8
-_MAX_STEPS = 30
 _SETTLED = 0.005
 """A step that gains less than this, where one block costs 1, ends the work at its σ."""
 _NOTHING_LEFT = 0.15
@@ -66,15 +65,16 @@ def _descend(problem: Problem, last_sigma: float) -> tuple[Numbers, bool]:
     """
     gamma, normal = problem.fit_weight, problem.equations.normal
     correlations = problem.equations.correlations
-    weights = correlations * problem.spread(problem.block_power(correlations) > 0.999)
+    scores = problem.block_power(correlations)
+    weights = correlations * problem.spread(scores > 0.999)
     if problem.non_negative:
         weights = np.maximum(weights, 0)
-    converged = True
+    converged, settled = True, _SETTLED * math.prod(scores.shape[:-1])
     if gamma * problem.block_power(correlations - normal(weights)).max() < _NOTHING_LEFT:
         return weights, converged
     for sigma in _sigmas(last_sigma):
         direction, last_norm = None, 0.0
-        for _ in range(_MAX_STEPS):
+        for _ in range(problem.max_steps):
             slope = problem.spread(count_slope(problem.block_sum(power(weights)), sigma)) / gamma
             descent = correlations - normal(weights) - slope * weights
             if problem.non_negative:
@@ -89,7 +89,7 @@ def _descend(problem: Problem, last_sigma: float) -> tuple[Numbers, bool]:
             if problem.non_negative:
                 np.maximum(weights, 0, out=weights)
             last_norm = norm
-            converged = gamma * gain * gain / curvature < _SETTLED
+            converged = gamma * gain * gain / curvature < settled
             if converged:
                 break
     return weights, converged

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from earmesh_center.solvers.equations import Dictionary, Gram, Numbers, Stack, p
 from earmesh_protocol.arrays import Bools, Floats
 
 _TINY = 1e-30
+_LEAST_PRICE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,9 @@ class Problem:
     noise: float | None = None
     """For L1L2 and BSBL: the noise's norm over the data's. By default, what BOMP leaves."""
     ar_coefficient: float = 0.0
-    """For L1L2 and BSBL: the correlation of neighbouring weights within a block."""
+    """For L1L2 and BSBL: the correlation of neighbouring weights of a block (bins of a `Stack`)."""
+    max_steps: int = 150
+    """For IHT, L1L2 and BSBL: the most iterations; for IBAL0, the most at each σ."""
 
     def __post_init__(self) -> None:
         correlations = self.equations.correlations
@@ -39,10 +41,19 @@ class Problem:
             raise ValueError(f"{correlations.shape[-1]} atoms make no blocks of {self.block_size}")
         if self.non_negative and correlations.dtype.kind == "c":
             raise ValueError("complex weights cannot be non-negative")
-        if not self.fit_weight > 0 or (self.sparsity is not None and self.sparsity < 1):
-            raise ValueError("fit_weight and sparsity must be positive")
+        if (
+            not self.fit_weight > 0
+            or self.max_steps < 1
+            or (self.sparsity is not None and self.sparsity < 1)
+        ):
+            raise ValueError("fit_weight, max_steps and sparsity must be positive")
         if not (abs(self.ar_coefficient) < 1 and 0 <= (self.noise or 0) < 1):
             raise ValueError("ar_coefficient must lie in (-1, 1), and noise in [0, 1)")
+
+    @property
+    def price(self) -> float:
+        """The least squared norm that pays for a block; the strongest can always pay it."""
+        return min(max(1 / self.fit_weight, _LEAST_PRICE), 0.5)
 
     def block_sum(self, values: Floats) -> Floats:
         """Add up values of the weights' shape within each block."""
@@ -59,6 +70,11 @@ class Problem:
     def spread(self, values: Numbers) -> Numbers:
         """From one value a block to an array that broadcasts against the weights."""
         return values.repeat(self.block_size, axis=-1) if self.block_size > 1 else values
+
+    def best(self, block_power: Floats) -> Bools:
+        """The strongest block alone, if it is worth its price."""
+        index = block_power.argmax(axis=-1, keepdims=True)
+        return (np.arange(block_power.shape[-1]) == index) & (block_power > self.price)
 
     def strongest(self, block_power: Floats, floor: float) -> Bools:
         """The blocks above ``floor``, but no more than the sparsity allows."""
@@ -109,13 +125,14 @@ def solver(core: Callable[[Problem], tuple[Numbers, bool]]) -> Solver:
     return solve
 
 
-def _normalised(problem: Problem) -> tuple[Problem, Any]:
+def _normalised(problem: Problem) -> tuple[Problem, Floats]:
     """The scaled problem, and the factor that turns its weights into the original's."""
-    equations, norms = problem.equations, 1.0
+    equations = problem.equations
+    norms: Floats | float = 1.0
     if isinstance(equations, Dictionary):
         squares = power(equations.atoms).sum(axis=-2, keepdims=isinstance(equations, Stack))
         count = problem.block_sum(np.ones_like(squares))
-        norms = problem.spread(np.sqrt(problem.block_sum(squares) / count + _TINY))  # type: ignore[assignment]
+        norms = problem.spread(np.sqrt(problem.block_sum(squares) / count + _TINY))
     peak = problem.block_power(equations.correlations / norms).max(axis=-1, keepdims=True)
     if not math.isfinite(peak.sum()):
         raise ValueError("the atoms and the data must be finite")
