@@ -182,7 +182,7 @@ class Health:
                 continue
             if fault != mic.state:
                 news = "is back" if fault == "ok" else f"is {fault} and is left out"
-                log.warning("node %s: microphone %d %s", node.name, channel + 1, news)
+                log.warning("node %s: microphone %d %s", node.name, channel, news)
                 mic.state = fault
 
     def _fault(
@@ -241,4 +241,4 @@ def _clips_alone(shares: Floats, channel: int, room_clips: bool) -> bool:
     """Whether a channel clips where its peers do not; a loud sound clips them all."""
     if len(shares) == 1:
         return bool(shares[0] > 5 * _CLIPPED_SHARE) and not room_clips
-    return bool(shares[channel] > max(_CLIPPED_SHARE, 10 * median(np.delete(shares, channel))))
+    return bool(shares[channel] > max(_CLIPPED_SHARE, 10 * np.median(np.delete(shares, channel))))

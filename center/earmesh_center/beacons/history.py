@@ -20,16 +20,16 @@ class History:
         self._mics_of_node = geometry.mics_of_node
         self._ring = np.zeros((len(geometry.mics_m), n_steps, BLOCK_SAMPLES), np.float32)
         self._epochs = [0] * geometry.n_nodes
+        self._polarity: Floats = np.ones(len(geometry.mics_m), np.float32)
         self._first: int | None = None
-        self.last = 0
-        """The newest step, counted in blocks of the common clock."""
+        self._last = 0  # steps are counted in blocks of the common clock
 
     def push(self, step: Step) -> None:
         size, index = self._ring.shape[1], round(step.end_s / BLOCK_S)
         if self._first is None:
             self._first = index
-        self._ring[:, np.arange(max(self.last, index - size) + 1, index + 1) % size] = 0
-        self.last = index
+        self._ring[:, np.arange(max(self._last, index - size) + 1, index + 1) % size] = 0
+        self._last, self._polarity = index, step.polarity
         for node, (feed, mics) in enumerate(zip(step.feeds, self._mics_of_node, strict=True)):
             if feed is None:
                 continue
@@ -46,6 +46,7 @@ class History:
     def read(self, n_steps: int) -> tuple[float, Floats]:
         """The start, and the waves ``(n_mics, n_samples)``, of up to ``n_steps`` last steps."""
         size = self._ring.shape[1]
-        n_steps = min(n_steps, size, self.last + 1 - (self._first or 0))
-        waves = self._ring[:, np.arange(self.last + 1 - n_steps, self.last + 1) % size]
-        return (self.last - n_steps) * BLOCK_S - _DELAY_S, waves.reshape(len(waves), -1)
+        n_steps = min(n_steps, size, self._last + 1 - (self._first or 0))
+        waves = self._ring[:, np.arange(self._last + 1 - n_steps, self._last + 1) % size]
+        waves *= self._polarity[:, None, None]
+        return (self._last - n_steps) * BLOCK_S - _DELAY_S, waves.reshape(len(waves), -1)

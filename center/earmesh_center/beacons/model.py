@@ -1,26 +1,39 @@
 """The model that locates known signals and names them."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from earmesh_center.beacons.history import History
-from earmesh_center.beacons.locator import Locator
-from earmesh_center.beacons.matched import Cutter, correlate, fold
-from earmesh_center.beacons.template import template_of
+from earmesh_center.beacons.locator import SAME_PLACE_M, Locator
+from earmesh_center.beacons.template import Sound, templates_of
 from earmesh_center.geometry import Geometry
-from earmesh_center.model import Arrivals, Fix, Step
+from earmesh_center.model import Fix, Step
 from earmesh_center.options import Options
 from earmesh_center.timing.fit import clock_sigmas_s
-from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Floats
-from earmesh_protocol.constants import BLOCK_S, RATE_HZ
+from earmesh_protocol.constants import BLOCK_S
 
-_COHERENT_STEPS = 4  # a loudspeaker's clock, 100 ppm off, slips by 1.6 samples in this time
+_PART_STEPS = 4  # a loudspeaker's clock, 100 ppm off, slips by 1.6 samples in this time
 _LONGEST_STEPS = 16
 _MOST_PARTS = 64
-_EVIDENCE = 25.0
-_SAME_PLACE_M = 0.35
+_STILL_M = 0.01
+_SMEARED = 0.8  # one step of a still beacon has half the strength of four
+_EVIDENCE = 25.0  # noise, talkers and other beacons reach about 5, and seldom 18
+_EVIDENCE_IF_COUNTED = 20.0
+
+
+@dataclass
+class _Beacon:
+    name: str
+    templates: list[Sound]
+    """One, or the overlapping pieces of a long reference."""
+    piece: int = 0
+    """The one that is expected next."""
+    last: Fix | None = None
+    parts: list[Fix] = field(default_factory=list)
+    """The best fixes from the seconds that make up a long window."""
 
 
 class BeaconModel:
@@ -29,90 +42,83 @@ class BeaconModel:
     def __init__(
         self, geometry: Geometry, options: Options, band_hz: tuple[float, float] | None = None
     ) -> None:
-        pairs = Pairs.of(geometry)
-        self._geometry = geometry
-        self._window_steps = options.window_steps
-        self._templates = {
-            name: template_of(reference, band_hz) for name, reference in options.references.items()
-        }
-        self._history = History(geometry, min(self._window_steps or np.inf, _LONGEST_STEPS))
-        self._cutter = Cutter(geometry, pairs.max_lag)
-        self._locator = Locator(geometry, pairs)
-        self._clock_s = np.zeros(geometry.n_nodes)
-        self._parts: dict[str, list[Fix]] = {name: [] for name in self._templates}
-        self._pending = 0
-        self._is_long = (self._window_steps or np.inf) > _COHERENT_STEPS
+        self._window_steps = options.window_steps or math.inf
+        self._beacons = [
+            _Beacon(name, templates_of(reference, band_hz))
+            for name, reference in options.references.items()
+        ]
+        self._history = History(geometry, int(min(self._window_steps, _LONGEST_STEPS)))
+        self._locator = Locator(geometry, _EVIDENCE_IF_COUNTED if options.n_sources else _EVIDENCE)
+        self._clock_s: Floats = np.zeros(geometry.n_nodes)
+        self._new_steps = 0
 
     def push(self, step: Step) -> None:
         self._history.push(step)
         self._clock_s = clock_sigmas_s(step)
-        self._pending += 1
-        if self._is_long and self._pending == _COHERENT_STEPS:
-            self._pending = 0
-            oldest_s = step.end_s - (self._window_steps or np.inf) * BLOCK_S
-            for name, parts in self._parts.items():
-                parts += self._find(name, _COHERENT_STEPS)
-                parts[:] = _strongest([p for p in parts if p.time_s > oldest_s])[:_MOST_PARTS]
+        self._new_steps = (self._new_steps + 1) % _PART_STEPS
+        if self._window_steps > _PART_STEPS:
+            oldest_s = step.end_s - self._window_steps * BLOCK_S
+            for beacon in self._beacons:
+                parts = beacon.parts + (
+                    [] if self._new_steps else self._find([beacon], _PART_STEPS)
+                )
+                beacon.parts = _strongest([p for p in parts if p.time_s > oldest_s])[:_MOST_PARTS]
 
     def locate(self) -> list[Fix]:
+        if self._window_steps <= _PART_STEPS:
+            return _strongest(self._follow())
+        newest = self._find(self._beacons, _PART_STEPS) if self._new_steps else []
         fixes = []
-        for name, parts in self._parts.items():
-            if not self._is_long:
-                fixes += self._find(name, _COHERENT_STEPS)
-                continue
-            found = parts + (self._find(name, _COHERENT_STEPS) if self._pending else [])
-            fixes += [_combine(found)] if found else self._find(name, _LONGEST_STEPS)
+        for beacon in self._beacons:
+            parts = beacon.parts + [fix for fix in newest if fix.name == beacon.name]
+            fixes += [_combine(parts)] if parts else self._find([beacon], _LONGEST_STEPS)
         return _strongest(fixes)
 
-    def _find(self, name: str, n_steps: int) -> list[Fix]:
-        """The fix, if any, from the last steps taken as one stretch."""
-        start_s, waves = self._history.read(n_steps)
-        template = self._templates[name]
-        period, n_samples = len(template), waves.shape[1]
-        locked = np.isfinite(self._clock_s)
-        clock_of_mic = np.where(locked, -1, np.arange(len(locked)))[self._geometry.node_of_mic]
-        correlation = correlate(waves, template)
-        playing = self._cutter.best(fold(correlation, period), clock_of_mic, 0)
-        first, last = 0, n_samples
-        single = self._cutter.best(correlation, clock_of_mic, -period)
-        if single.score >= playing.score:
-            playing = single
-            first, last = max(0, single.lag), min(n_samples, single.lag + period)
-        sightings = self._locator.sightings(playing, clock_of_mic, self._clock_s)
-        self.debug = sightings, playing
-        if not sightings or sightings[0].evidence < _EVIDENCE:
-            return []
-        best = sightings[0]
-        covariance_m2 = best.fit.covariance_m2
-        ambiguous = False
-        for other in sightings[1:]:
-            apart_m = other.fit.position_m - best.fit.position_m
-            if other.score > 0.9 * best.score and np.linalg.norm(apart_m) > _SAME_PLACE_M:
-                covariance_m2, ambiguous = covariance_m2 + np.outer(apart_m, apart_m) / 2, True
-        sigma_m = np.sqrt(np.linalg.eigvalsh(covariance_m2)[-1])
-        return [
-            Fix(
-                position_m=best.fit.position_m,
-                covariance_m2=covariance_m2,
-                strength=float(np.sqrt(2 * best.evidence)),
-                time_s=start_s + (first + last) / 2 / RATE_HZ,
-                duration_s=(last - first) / RATE_HZ,
-                arrivals=Arrivals(best.arrivals.time_s + start_s, best.arrivals.sigma_s),
-                confirmed=bool(locked.all() and sigma_m < 0.05 and best.fit.misfit < 3),
-                ambiguous=bool(ambiguous or sigma_m > 0.5),
-                name=name,
-            )
+    def _follow(self) -> list[Fix]:
+        """The fixes of a short window. Motion smears it, and then its last step does better."""
+        fixes = {fix.name: fix for fix in self._find(self._beacons, _PART_STEPS)}
+        restless = [
+            beacon
+            for beacon in self._beacons
+            if len(beacon.templates) == 1 and not _is_still(fixes.get(beacon.name), beacon.last)
         ]
+        for fix in self._find(restless, 1) if restless and self._window_steps > 1 else []:
+            if fix.name not in fixes or fix.strength > _SMEARED * fixes[fix.name].strength:
+                fixes[fix.name] = fix
+        for beacon in self._beacons:
+            beacon.last = fixes.get(beacon.name)
+        return list(fixes.values())
+
+    def _find(self, beacons: list[_Beacon], n_steps: int) -> list[Fix]:
+        """The fixes from the last steps, taken as one stretch of sound."""
+        start_s, waves = self._history.read(n_steps)
+        sketch, fixes = Sound.of(waves), []
+        for beacon in beacons:
+            # A running center tries two pieces a step, so that a long reference costs no more.
+            count = len(beacon.templates)
+            for _ in range(min(count, 2) if self._window_steps <= _PART_STEPS else count):
+                template = beacon.templates[beacon.piece]
+                if fix := self._locator.find(sketch, template, start_s, self._clock_s):
+                    fixes.append(replace(fix, name=beacon.name))
+                    runs_out = fix.time_s < start_s + n_steps * BLOCK_S / 2 - 0.01
+                    beacon.piece = (beacon.piece + runs_out) % count
+                    break
+                beacon.piece = (beacon.piece + 1) % count
+        return fixes
 
 
 def merge(beacons: list[Fix], others: list[Fix], n_sources: int | None) -> list[Fix]:
-    """The beacons, and then the sources that are not one of them heard again."""
+    """The beacons, and as many other sources as the count allows that are not one of them."""
     fresh = [fix for fix in others if not any(_same_place(fix, beacon) for beacon in beacons)]
     return _strongest((beacons + fresh)[:n_sources])
 
 
+def _is_still(now: Fix | None, before: Fix | None) -> bool:
+    return bool(now and before and np.linalg.norm(now.position_m - before.position_m) < _STILL_M)
+
+
 def _same_place(one: Fix, other: Fix) -> bool:
-    reach_m = _SAME_PLACE_M + 2 * np.hypot(one.sigma_m, other.sigma_m)
+    reach_m = SAME_PLACE_M + 2 * math.hypot(one.sigma_m, other.sigma_m)
     return bool(np.linalg.norm(one.position_m - other.position_m) < reach_m)
 
 
@@ -123,7 +129,7 @@ def _strongest(fixes: list[Fix]) -> list[Fix]:
 def _combine(parts: list[Fix]) -> Fix:
     """The mean of the parts that agree. They share the room's errors, so it is no surer."""
     positions_m = np.array([part.position_m for part in parts])
-    weights: Floats = np.array([part.strength / (part.sigma_m + 1e-4) for part in parts])
+    weights = np.array([part.strength / (part.sigma_m + 1e-4) for part in parts])
     agree = np.linalg.norm(positions_m[:, None] - positions_m, axis=2) < 0.1
     weights = weights * agree[(agree @ weights).argmax()]
     return replace(

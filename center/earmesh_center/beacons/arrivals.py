@@ -1,0 +1,124 @@
+"""Times the direct sound in each impulse response, and weighs it against chance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+from scipy.ndimage import maximum_filter1d
+from scipy.special import gammaln
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.model import Arrivals
+from earmesh_center.timing.correlate import phasors
+from earmesh_protocol.arrays import Complexes, Floats, Ints
+from earmesh_protocol.constants import RATE_HZ
+
+_CUT, _FINER = 64, 16
+_OFFSETS = np.arange(_CUT * _FINER) / _FINER - _CUT // 2
+_TAPER = np.minimum(1, 2 * np.cos(np.pi * _OFFSETS[::_FINER] / _CUT)).astype(np.float32)
+_RADIANS = 2 * np.pi * fft.rfftfreq(_CUT)
+_SLACK = 9  # lags; how far an arrival may lie from where it is expected
+_PEAK_LAGS, _RISE_LAGS = 5, 40
+_RISE_WEIGHT = 0.25
+_RIVAL_SHARE, _RIVAL_POWER = 0.7, 12.0
+_FLOOR = 0.03  # lags; the sketch's own error, however clear the sound
+_BOUND_FACTOR = 1.5  # measured errors over the Cramér-Rao bound
+
+
+@dataclass(frozen=True, eq=False)
+class Timing:
+    arrivals: Arrivals
+    """Counted from the start of the responses."""
+    node_sigma_s: Floats  # (n_nodes,): the error that a node's microphones share
+    evidence: float
+    """Minus the logarithm of the chance that noise gives peaks as high at these lags."""
+
+    @property
+    def is_enough(self) -> bool:
+        return bool(np.isfinite(self.arrivals.sigma_s).sum() > 1)
+
+
+def time_arrivals(
+    geometry: Geometry, responses: Floats, position_m: Floats, starts: Floats, reach: int
+) -> Timing:
+    """Find the direct sound near where a source at ``position_m`` would put it.
+
+    The envelope of its beam times an array, which is proof against any polarity or phase of a
+    loudspeaker or a sound card. The carrier times each microphone within its array.
+
+    Parameters
+    ----------
+    responses : (n_mics, n_lags)
+        With unit noise.
+    starts : (n_arrays,)
+        The lag at which the sound set out, on each array's clock.
+    reach
+        How many lags the position may be off by.
+    """
+    array, length = geometry.array_of_mic, responses.shape[1]
+    members = (array == np.arange(len(starts))[:, None]).astype(np.float32)
+    n_heard = members @ responses.any(axis=1)
+    firsts = starts[array] + geometry.travel_time_s(position_m) * RATE_HZ - _CUT // 2
+    turns = firsts[:, None] * fft.rfftfreq(length) % 1
+    aligned = fft.rfft(responses) * phasors((2 * np.pi * turns).astype(np.float32))
+    cuts = fft.rfft(fft.irfft(aligned, length)[:, :_CUT] * _TAPER)
+    fine = fft.ifft(cuts, _CUT * _FINER) * np.float32(2 * _FINER)
+    beams = members @ fine
+    power = np.abs(beams) ** 2 / (2 * np.maximum(n_heard, 1))[:, None]
+    peaks = _first_peaks(power, reach)
+
+    rows = np.arange(len(peaks))
+    near = peaks[array, None] + np.arange(-_FINER, _FINER + 1)
+    phase = np.exp(-1j * np.angle(beams[rows, peaks]))[array, None]
+    in_phase = (np.take_along_axis(fine, near, axis=1) * phase).real
+    alone = n_heard[array] == 1
+    lags = np.where(alone, peaks[array], near[:, 0] + in_phase.argmax(axis=1)) / _FINER
+
+    density = (np.abs(cuts) ** 2).sum(axis=0) + 1e-20
+    carrier = np.sqrt(np.average(_RADIANS**2, weights=density))
+    width = np.sqrt(max(carrier**2 - np.average(_RADIANS, weights=density) ** 2, 1e-6))
+    heights = np.maximum(in_phase.max(axis=1), 1e-3)
+    array_heights = np.sqrt(2 * power[rows, peaks])[array] + 1e-3
+    shared = np.hypot(_BOUND_FACTOR / (width * array_heights), 3 * _FLOOR)
+    sigma = np.where(alone, shared, np.hypot(_BOUND_FACTOR / (carrier * heights), _FLOOR))
+    sigma[(heights < 1) | (array_heights < 2.8)] = np.inf
+    node_sigma = np.zeros(geometry.n_nodes)
+    np.maximum.at(node_sigma, geometry.node_of_mic, np.where(alone | np.isinf(sigma), 0, shared))
+    scales = np.sqrt(members @ responses.var(axis=1) / np.maximum(n_heard, 1)) + 1e-9
+    return Timing(
+        Arrivals((firsts + lags) / RATE_HZ, sigma / RATE_HZ),
+        node_sigma / RATE_HZ,
+        _evidence(fft.ifft(members @ aligned, length), np.rint(peaks / _FINER).astype(int), scales),
+    )
+
+
+def _first_peaks(power: Floats, reach: int) -> Ints:
+    """``(n_arrays,)``: the best peak near the middle, or a clear one just before it."""
+    excess = np.maximum(np.abs(_OFFSETS) - reach, 0)
+    crests = power * (maximum_filter1d(power, 2 * _FINER + 1) == power) * (excess <= _SLACK)
+    best = (crests - 0.5 * excess).argmax(axis=1)
+    rival = crests > np.maximum(_RIVAL_SHARE * crests.max(axis=1, keepdims=True), _RIVAL_POWER)
+    first = np.where(rival.any(axis=1), rival.argmax(axis=1), best)
+    return first.clip(_FINER, (_CUT - 1) * _FINER - 1)
+
+
+def _evidence(beams: Complexes, peaks: Ints, scales: Floats) -> float:
+    """Minus the logarithm of the chance that noise gives peaks as high as these.
+
+    Another source makes noise that is alike at all arrays, so the peaks are weighed by the
+    covariance of the other lags. Their whitened power then has a gamma distribution. A chance
+    match swells slowly where a direct sound sets in at once, so what comes just before counts too.
+    ``scales`` are the deviations of each array's responses, which are below 1 in quiet stretches.
+    """
+    n_arrays, length = beams.shape
+    beams = np.take_along_axis(beams, (peaks[:, None] + np.arange(length)) % length, axis=1)
+    others = beams[:, _PEAK_LAGS:-_PEAK_LAGS]
+    covariance = others @ others.conj().T / others.shape[1] / np.outer(scales, scales)
+    rising = (np.abs(beams[:, -_RISE_LAGS:-_PEAK_LAGS]) ** 2).mean(axis=1)
+    scale = np.sqrt(np.maximum(1, _RISE_WEIGHT * rising / (covariance.diagonal().real + 1e-9)))
+    covariance *= np.outer(scale, scale)
+    orders = np.arange(max(1, int(np.count_nonzero(covariance.diagonal()))))
+    covariance += np.eye(n_arrays) * 1e-3
+    power = (beams[:, 0].conj() @ np.linalg.solve(covariance, beams[:, 0])).real
+    terms = orders * np.log(power + 1e-9) - gammaln(orders + 1)
+    return float(power - np.logaddexp.reduce(terms))
