@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -11,10 +12,12 @@ import pytest
 from click.testing import CliRunner
 
 from earmesh.cli import main
+from earmesh_center.models import Models
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_center.record import Record, Recorder
 from earmesh_protocol.errors import InputError
+from earmesh_protocol.messages import Location
 from earmesh_sim.faults import Fault
 from earmesh_sim.scene import Network, Scene, box_site
 from earmesh_sim.signals import voice
@@ -142,3 +145,27 @@ def test_a_full_disk_ends_the_record_and_not_the_run(tmp_path, caplog):
     assert "the record ends here" in caplog.text
     assert live[-1].time > 2.5
     assert len(replayed(tmp_path / "r")) < len(live)
+
+
+def test_what_was_learned_before_is_part_of_the_record(tmp_path, monkeypatch):
+    network, learned = VirtualNetwork(Scene(site=SITE)), {"elsewhere": np.arange(3.0)}
+    network.pipeline.models.restore(learned)
+    record(tmp_path / "r", [network], Options(), 0)
+    restored = []
+    monkeypatch.setattr(Models, "restore", lambda _, state: restored.append(state))
+    replayed(tmp_path / "r")
+    assert restored[0]["elsewhere"].tolist() == [0, 1, 2]
+
+
+def test_a_killed_center_has_recorded_all_that_it_published(tmp_path, caplog):
+    command = [sys.executable, "-m", "earmesh", "demo", "--seconds", "60", "--record", "run.rec"]
+    options = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as demo:
+        lines = list(itertools.islice(demo.stdout, 8))
+        demo.kill()  # its nodes end with it
+    live = [Location.model_validate_json(line) for line in lines]
+    again = replayed(tmp_path / "run.rec")
+    assert len(live) == 8
+    assert again[again.index(live[0]) :][:8] == live
+    assert "cut short" in caplog.text
+    assert "departs" not in caplog.text

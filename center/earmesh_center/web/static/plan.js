@@ -128,7 +128,7 @@ export class Plan {
     const image = new ImageData(width, height);
     [...atob(pixels)].forEach((byte, index) => {
       const heat = byte.charCodeAt(0) / 255;
-      const colour = [50 + 110 * heat ** 3, 80 + 160 * heat ** 1.5, 220 + 35 * heat, 235 * heat];
+      const colour = [50 + 110 * heat ** 3, 80 + 160 * heat ** 1.5, 220 + 35 * heat, 235 * heat ** 1.5];
       image.data.set(colour, 4 * index);
     });
     const canvas = Object.assign(byId("heat"), { width, height });
