@@ -10,6 +10,7 @@ from earmesh_protocol.errors import InputError
 
 ModelName = Literal["auto", "timing", "fingerprint", "spectral"]
 SolverName = Literal["ibal0", "bomp", "iht", "l1l2", "bsbl"]
+StructureName = Literal["block", "harmonic", "ar"]
 
 MAX_WINDOW_S = 600
 MAX_SOURCES = 32
@@ -30,6 +31,8 @@ class Options:
     model: ModelName = "auto"
     solver: SolverName = "ibal0"
     learn: bool = True
+    structure: StructureName = "block"
+    """Which frequencies the spectral model recovers together."""
 
     def __post_init__(self) -> None:
         if self.window_s is not None and not 0 < self.window_s <= MAX_WINDOW_S:
@@ -38,9 +41,10 @@ class Options:
             raise InputError(f"the number of sources must be from 1 to {MAX_SOURCES}")
         if len(self.references) > MAX_REFERENCES:
             raise InputError(f"at most {MAX_REFERENCES} references can be given")
-        for name, names in (self.model, get_args(ModelName)), (self.solver, get_args(SolverName)):
-            if name not in names:
-                raise InputError(f"{name!r} is not one of {', '.join(names)}")
+        kinds = {self.model: ModelName, self.solver: SolverName, self.structure: StructureName}
+        for name, kind in kinds.items():
+            if name not in get_args(kind):
+                raise InputError(f"{name!r} is not one of {', '.join(get_args(kind))}")
 
     @property
     def payload(self) -> Payload:

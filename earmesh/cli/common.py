@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from earmesh_center.options import ModelName, Options, SolverName
+from earmesh_center.options import ModelName, Options, SolverName, StructureName
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.errors import InputError
@@ -60,6 +60,13 @@ def pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--solver", type=click.Choice(get_args(SolverName)), default="ibal0", show_default=True
     )
+    @click.option(
+        "--structure",
+        type=click.Choice(get_args(StructureName)),
+        default="block",
+        show_default=True,
+        help="Which frequencies the spectral model recovers together.",
+    )
     @click.option("--learn/--no-learn", default=True, help="Learn from the sound (the default).")
     @wraps(command)
     def with_options(
@@ -68,11 +75,12 @@ def pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
         reference: tuple[Path, ...],
         model: ModelName,
         solver: SolverName,
+        structure: StructureName,
         learn: bool,
         **others: Any,
     ) -> None:
         references = read_references(reference)
-        options = Options(_window(window), sources, references, model, solver, learn)
+        options = Options(_window(window), sources, references, model, solver, learn, structure)
         command(options=options, **others)
 
     return with_options

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from earmesh_protocol.constants import MAX_MICS, WIRE_VERSION
+from earmesh_protocol.constants import BLOCK_SAMPLES, MAX_MICS, WIRE_VERSION
 
 MAX_MESSAGE_BYTES = 1 << 18
 
@@ -47,9 +47,7 @@ class Block(Message):
     node: str = Field(alias="n", min_length=1, max_length=64)
     boot: Count = Field(alias="b")
     """Drawn afresh whenever the sample counter restarts."""
-    sequence: Count = Field(alias="q")
-    first_sample: Count = Field(alias="i")
-    """Index of the first sample, at 16 kHz; a multiple of the block's length."""
+    sequence: int = Field(alias="q", ge=0, lt=1 << 36)
     levels: bytes = Field(alias="l", min_length=1, max_length=MAX_MICS)
     clipping: bytes = Field(b"", alias="c", max_length=MAX_MICS)
     feature: bytes = Field(alias="f")
@@ -61,6 +59,11 @@ class Block(Message):
     gaps: Count = Field(0, alias="g")
     """How often capture has lost samples since boot. After one, the counter's phase is unsure."""
     lost_samples: Count = Field(0, alias="d")
+
+    @property
+    def first_sample(self) -> int:
+        """Index of the first sample since boot, at 16 kHz."""
+        return self.sequence * BLOCK_SAMPLES
 
     @property
     def n_mics(self) -> int:

@@ -78,7 +78,6 @@ class Encoder:
             node=self._node,
             boot=self._boot,
             sequence=self._sequence,
-            first_sample=self._sequence * BLOCK_SAMPLES,
             levels=levels.astype(np.uint8).tobytes(),
             clipping=clipping,
             feature=feature.astype("<i2").tobytes(),
@@ -110,8 +109,7 @@ def decode(block: Block) -> Decoded:
     """Read a block's payload, or raise `MalformedError`."""
     n_mics = block.n_mics
     if (
-        block.first_sample % BLOCK_SAMPLES
-        or len(block.clipping) not in (0, n_mics)
+        len(block.clipping) not in (0, n_mics)
         or len(block.feature) != 2 * FEATURE_FRAMES * n_mics
         or len(block.coefficients) not in (0, 1 + 2 * BLOCK_SAMPLES * n_mics)
     ):

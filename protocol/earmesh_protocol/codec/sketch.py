@@ -24,7 +24,7 @@ _TILE_BINS = 8
 _BANDS = HOP // _TILE_BINS
 _TILES = _FRAMES * _BANDS
 _QUARTER = _TILES // 4
-_BUDGET_BYTES = 287  # for up to three microphones; more keep as many tiles as three do
+_BUDGET_BYTES = 280  # for up to three microphones; more keep as many tiles as three do
 
 _MEMORY_S = 0.03
 _FLOOR_RISE = 1.2  # a block
