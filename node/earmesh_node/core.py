@@ -1,6 +1,5 @@
 """The node without I/O: captured audio, pings and the node's time in; stamped messages out."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +58,7 @@ class NodeCore:
         clock = self._clock = self._clock or SampleClock(self._rate_hz, self._delivered, time_ns)
         lateness_s = clock.lateness_s(self._delivered, time_ns)
         self._held.append(_Delivery(audio, time_ns, lateness_s))
-        lost_s = 0.0 if lateness_s <= clock.tolerance_s else self._steady_lateness_s(clock)
+        lost_s = 0.0 if lateness_s <= clock.tolerance_s else self._lost_s(clock)
         if lost_s is None:
             if self._delivered - self._encoded > _MAX_GAP_S * self._rate_hz:
                 self._start(self._boot + 1)
@@ -80,23 +79,29 @@ class NodeCore:
             self._ping = None
         return [pack(block) for block in blocks]
 
-    def _steady_lateness_s(self, clock: SampleClock) -> float | None:
+    def _lost_s(self, clock: SampleClock) -> float | None:
         """The least lateness of the held audio, once two successive spans agree on it."""
         newest = self._held[-1]
         waited_s = (newest.time_ns - self._held[-2:][0].time_ns) / 1e9
         if waited_s < len(newest.audio) / self._rate_hz / 2:
             return None  # a backlog is still draining
-        least_s = [math.inf, math.inf]
+        spans: tuple[list[float], list[float]] = ([], [])
         audio_s = 0.0
         for audio, time_ns, lateness_s in reversed(self._held):
             # A stall takes time but brings no audio; the burst after it, the reverse.
             age_s = min(audio_s, (newest.time_ns - time_ns) / 1e9)
-            span = int(age_s >= _SETTLE_S)
-            least_s[span] = min(least_s[span], lateness_s)
+            spans[age_s >= _SETTLE_S].append(lateness_s)
             if age_s >= 2 * _SETTLE_S:
-                return min(least_s) if abs(least_s[0] - least_s[1]) <= clock.tolerance_s else None
+                break
             audio_s += len(audio) / self._rate_hz
-        return None
+        else:
+            return None
+        least_s, other_s = sorted(map(min, spans))
+        if other_s - least_s > clock.tolerance_s:
+            return None
+        # A busy host is late by ever different amounts, and a loss by the same.
+        scatter_s = float(np.mean(spans[0] + spans[1])) - least_s
+        return least_s if self._overflow or least_s > clock.tolerance_s + 2 * scatter_s else 0.0
 
     def _release(self, clock: SampleClock, lost_s: float) -> None:
         """Encode what is held, with ``lost_s`` of padding before the run that is late by it."""

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from earmesh_protocol.errors import InputError
 
-_PERIOD_S = 0.016
-_BUFFER_S = 0.25
-"""How long the host may stall before the card loses samples. It adds no delay."""
+_BUFFER_S = 0.1
+"""How long the host may stall before the card loses samples. ALSA delivers it in quarters."""
 
 
 class Device(NamedTuple):
@@ -75,7 +74,7 @@ def open_stream(
             channels=n_channels,
             samplerate=rate_hz,
             dtype="float32",
-            blocksize=round(_PERIOD_S * rate_hz),
+            blocksize=0,  # as the driver delivers; regrouping would blur the times
             latency=_BUFFER_S,
             callback=callback,
         )

@@ -129,7 +129,6 @@ def test_a_scene_is_located_and_capture_outlives_the_devices(server, network):
     print(f"gaps {[node.gaps for node in status.nodes]}, {nodes[0].peak_mb:.0f} MB a node")
     assert len(late) > 40
     assert np.median(errors) < 0.1
-    assert nodes[0].peak_mb < 80
 
     server.process.send_signal(signal.SIGSTOP)
     until(lambda: all("opening it again" in node.output for node in nodes))

@@ -64,6 +64,10 @@ def test_a_stall_that_catches_up_is_no_loss():
     assert np.abs(stamp_errors_s(blocks[8:])).max() < 200e-6
 
 
+def test_a_busy_host_is_no_loss():
+    assert capture(60, jitter_s=0.012)[-1].gaps == 0
+
+
 def test_a_long_outage_starts_a_new_boot():
     blocks = capture(70, losses=[(2, 65 * 48_000, False)])
     assert {block.boot for block in blocks} == {0, 1}

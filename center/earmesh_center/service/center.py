@@ -110,6 +110,9 @@ class Center:
             if state_folder:
                 saver = stack.enter_context(Saver(self.pipelines, state_folder))
                 self._chores.append(_Chore(SAVE_S / len(sites), saver.save_next))
+            else:
+                for pipeline in self.pipelines:
+                    pipeline.models.restore({})
             if record:
                 self._feeder = stack.enter_context(Recorder(record, self.pipelines, options))
             self._resources = stack.pop_all()
@@ -188,7 +191,8 @@ class Center:
             for outlet in self._outlets:
                 outlet.publish(topic("location", location.zone or ""), location.to_json())
             if self.page:
-                self.page.show_location(location, pipeline.models.timing.heat_map)
+                timing = pipeline.models.timing
+                self.page.show_location(location, timing.heat_map if timing else None)
 
     def _report(self) -> None:
         own = Status(nodes=(), drops=self._drops + self._gate.refusals)
@@ -201,7 +205,8 @@ class Center:
 
 
 def _pipeline(site: Site, options: Options) -> Pipeline:
-    return Pipeline(site, options, LiveClocks(Geometry.of(site)))
+    names = [node.name for node in site.nodes]
+    return Pipeline(site, options, LiveClocks(Geometry.of(site), names))
 
 
 def _page(sites: Sequence[Site], address: str, token: str | None) -> Page:

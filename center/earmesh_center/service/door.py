@@ -12,7 +12,8 @@ from zmq.utils.monitor import recv_monitor_message
 
 from earmesh_protocol.links import Socket, bind
 
-_EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_FAILURES = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | _FAILURES
 _BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's struct tcp_info
 
 
