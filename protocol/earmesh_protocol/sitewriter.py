@@ -1,6 +1,8 @@
 """Writes a site file again with its nodes moved, in the form that its author chose."""
 
+import copy
 import io
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,33 +29,26 @@ def write_new(path: Path, text: str) -> None:
 def write_moved(source: Path, target: Path, mics_m: Mapping[str, Floats]) -> None:
     """Copy a site file to a new one, with the named nodes' microphones at ``(n_mics, 3)``.
 
-    Listed microphones stay listed, a board gets the pose that fits best, and comments are kept.
+    Listed microphones stay listed, and a board gets the pose that fits best. The edits are made in
+    the parse tree, so comments and all other values stay as they were typed.
     """
     nodes = [node for site in load_zones(source) for node in site.nodes]
     yaml = YAML()
-    yaml.preserve_quotes, yaml.width, yaml.default_flow_style = True, 4096, None
+    yaml.width = 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    document = yaml.load(source.read_bytes().replace(b"\r\n", b"\n"))
-    entries = [entry for zone in document.get("zones") or [document] for entry in zone["nodes"]]
+    root = yaml.compose(source.read_bytes().replace(b"\r\n", b"\n"))
+    zones = _child(root, "zones").value if _child(root, "zones") else [root]
+    entries = [entry for zone in zones for entry in _child(zone, "nodes").value]
     for node, entry in zip(nodes, entries, strict=True):
-        if not isinstance(entry["name"], str):  # as a number, +1 would come back as 1
-            entry["name"] = node.name
         moved_m = mics_m.get(node.name, node.mics_m)
         if node.board:
             _set_pose(entry, node, moved_m)
         else:
-            for point, point_m in zip(entry["mics"], moved_m, strict=True):
-                _set_point(point, point_m)
+            _set(entry, "mics", node.mics_m.tolist(), (moved_m.round(4) + 0.0).tolist())
+    yaml.serializer.generate_anchor = lambda part: part.anchor  # and not id001
     text = io.StringIO()
-    yaml.dump(document, text)
+    yaml.serialize(root, text)
     write_new(target, text.getvalue())
-
-
-def _set_point(point: list[float], point_m: Floats) -> None:
-    """In place, which keeps the list's style and comments."""
-    for axis, value_m in enumerate(point_m.tolist()):
-        if abs(float(point[axis]) - value_m) > 5e-5:
-            point[axis] = round(value_m, 4) + 0.0
 
 
 def _set_pose(entry: Any, node: Node, mics_m: Floats) -> None:
@@ -64,14 +59,35 @@ def _set_pose(entry: Any, node: Node, mics_m: Floats) -> None:
     misfits_m = np.abs(placed_m - mics_m).max(axis=(1, 2))
     shift = int(np.argmax(misfits_m < misfits_m.min() + MIN_SPACING_M))
     pose = poses[shift]
-    _set_point(entry["position"], np.array(pose.position_m))
-    values = {
-        "channels": (list(node.board_channels), np.roll(node.board_channels, shift).tolist()),
-        "yaw": (node.yaw, round(pose.yaw_deg, 2) + 0.0),
-        "tilt": (node.tilt, round(pose.tilt_deg, 2) + 0.0),
-        "roll": (node.roll, round(pose.roll_deg, 2) + 0.0),
-        "flip": (node.flip, pose.flip),
-    }
-    for key, (typed, fitted) in values.items():
-        if fitted != typed or entry.merge:  # what it copies with `<<` may have moved too
-            entry[key] = fitted
+    _set(entry, "position", node.position, [round(m, 4) + 0.0 for m in pose.position_m])
+    _set(entry, "channels", node.board_channels, np.roll(node.board_channels, shift).tolist())
+    _set(entry, "yaw", node.yaw, round(pose.yaw_deg, 2) + 0.0)
+    _set(entry, "tilt", node.tilt, round(pose.tilt_deg, 2) + 0.0)
+    _set(entry, "roll", node.roll, round(pose.roll_deg, 2) + 0.0)
+    _set(entry, "flip", node.flip, pose.flip)
+
+
+def _set(mapping: Any, key: str, typed: Any, value: Any) -> None:
+    for index, (name, part) in enumerate(mapping.value):
+        if name.value == key:
+            mapping.value[index] = name, _edited(part, typed, value)
+            return
+    if not np.array_equal(typed, value) or _child(mapping, "<<"):  # what it copies may move too
+        mapping.value.append((YAML().compose(key), YAML().compose(json.dumps(value))))
+
+
+def _edited(part: Any, typed: Any, value: Any) -> Any:
+    """A part of the tree with a new value. It is a copy, because an alias may share the part."""
+    if np.array_equal(typed, value):
+        return part
+    if isinstance(part.value, list):
+        edited = copy.copy(part)
+        edited.value = list(map(_edited, part.value, typed, value))
+    else:
+        edited = YAML().compose(json.dumps(value))
+        edited.comment = part.comment
+    return edited
+
+
+def _child(mapping: Any, key: str) -> Any:
+    return next((child for name, child in mapping.value if name.value == key), None)

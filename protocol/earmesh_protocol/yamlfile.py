@@ -75,6 +75,10 @@ class Document:
             elif "\N{NO-BREAK SPACE}".encode() in self.source:
                 cause += "; the file holds no-break spaces, so type its spaces again"
             raise InputError(f"{self.path}, line {error.problem_mark.line + 1}: {cause}") from None
+        except (ValueError, OverflowError, KeyError, AssertionError):  # ruamel's, with no place
+            raise InputError(
+                f"{self.path}: not valid YAML: a bad \\U escape or %YAML line"
+            ) from None
 
     def _error(self, node: Node, cause: str) -> InputError:
         return InputError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")

@@ -126,6 +126,7 @@ def test_a_slip_is_refused_with_its_place_and_cause(saved, old, new, message):
         ("", "expected YAML"),
         ("- a list", "expected YAML"),
         ("RIFF\0\0", "not text"),
+        ("%YAML 1.3\n---\na: 1", "not valid YAML"),
         ("a: " + "[" * 5000, "nested"),
         ("a: &a [*a]", "nested"),
         ("#" * (2 << 20), "too large"),

@@ -17,7 +17,7 @@ nodes:
       - [0.37, 0.45, *ear]
   - name: window            # on the sill
     board: triangle
-    position: [4.6, 0.40, 1.4]
+    position: [4.6, 0.40, 1.4]  # by tape
     yaw: 270                # towards the street
 """
 
