@@ -1,0 +1,62 @@
+"""What the pairs within each array tell, which needs no common clock."""
+
+from itertools import combinations
+
+import numpy as np
+from scipy import fft
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.timing.interpolate import TAPS, upsampler
+from earmesh_protocol.arrays import Complexes, Floats, Ints
+from earmesh_protocol.constants import RATE_HZ
+
+_FINE = 4  # steps a sample
+_MOST_PAIRS = 15  # an array
+_MOST_POINTS = 3000
+_FINEST_M = 0.12
+BETA = 0.6
+FLOOR_M = 0.15
+
+
+def standardise(curves: Floats) -> Floats:
+    """Circular correlations in standard deviations of their lags within 30 ms."""
+    near = np.concatenate([curves[..., -500:], curves[..., :500]], axis=-1)
+    return curves / (np.sqrt(np.vecdot(near, near) / near.shape[-1])[..., None] + 1e-20)
+
+
+class Bearings:
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
+        pairs: list[tuple[int, int]] = []
+        for array in range(len(geometry.arrays_m)):
+            own = list(combinations(np.flatnonzero(geometry.array_of_mic == array), 2))
+            pairs += own[:: -(-len(own) // _MOST_PAIRS) or 1]
+        self.first, self.second = np.array(pairs, int).reshape(-1, 2).T
+        width_m = 2 * np.linalg.norm(geometry.levers_m, axis=1).max()
+        self._reach = int(width_m / geometry.speed_m_s * RATE_HZ) + 1
+        extent_m = np.ptp(geometry.bounds_m, axis=0)[geometry.searched]
+        cell_m = (extent_m.prod() / _MOST_POINTS) ** (1 / max(1, len(extent_m)))
+        self._points_m = geometry.cell_centres_m(max(cell_m, _FINEST_M)).reshape(-1, 3)
+        times_s = geometry.travel_time_s(self._points_m)
+        self._table = self.columns(times_s[:, self.first] - times_s[:, self.second])
+        self._table += (2 * self._reach * _FINE + 1) * np.arange(len(pairs))
+
+    def columns(self, lags_s: Floats) -> Ints:
+        """Where each lag lies in the result of `correlate`."""
+        lags = np.clip(lags_s * RATE_HZ, -self._reach, self._reach)
+        return np.rint((lags + self._reach) * _FINE).astype(np.intp)
+
+    def correlate(self, spectra: Complexes) -> Floats:
+        """``(n_pairs, n_lags)`` in standard deviations, from ``(n_mics, n_frames, n_freqs)``."""
+        cross = (spectra[self.first] * spectra[self.second].conj()).sum(axis=1)
+        lags = np.arange(-self._reach - TAPS, self._reach + TAPS + 1)
+        return standardise(fft.irfft(cross))[:, lags] @ upsampler(self._reach, _FINE)
+
+    def place(self, correlations: Floats) -> tuple[Floats, Floats]:
+        """The mean ``(3,)`` and the covariance ``(3, 3)`` of where the bearings cross."""
+        steered = correlations.take(self._table).sum(axis=1)
+        weights = np.exp(BETA * (steered - steered.max()))
+        weights /= weights.sum()
+        place_m = weights @ self._points_m
+        apart_m = self._points_m - place_m
+        return place_m, (apart_m.T * weights) @ apart_m + FLOOR_M**2 * np.eye(3)

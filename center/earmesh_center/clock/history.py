@@ -1,0 +1,208 @@
+"""What has been heard, and through which lives of the nodes: the input of the joint solve."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from earmesh_center.clock.base import ClockMap
+from earmesh_center.clock.hearing import Sighting, members_of
+from earmesh_center.clock.solve import (
+    DRIFT,
+    N_STATES,
+    OFFSET,
+    Prior,
+    Solution,
+    Sounds,
+    Tolerance,
+    solve,
+)
+from earmesh_center.geometry import Geometry, distances_m
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.constants import RATE_HZ
+
+SAME_PLACE_M = 0.25
+AGREES = 3.5
+"""Deviations within which a link agrees with a solution."""
+_WANDER = 5e-9  # the random walk of a crystal's rate, for each root of a second
+_MOST_LIVES = 6  # of one node
+_LOOSE = np.array([1, 1, 0.3, 0.5])  # metres and radians that a loose node may have gone
+_TIED = 1e-4
+_DRIFT_CHANGE = 2e-6  # from one life to the next
+_ROUGH_M = 1.0  # of a place from the bearings
+_COLD_M = (10, 2, 0.7, 0.3, 0.15, 0.08, 0.04, 0.02, 0.01, 0, 0)
+_WARM_M = (0.0, 0.0, 0.0)
+
+
+def wander_s(elapsed_s: Floats) -> Floats:
+    """How far a clock strays from its line, as a deviation: 15 µs in five minutes."""
+    return _WANDER * np.abs(elapsed_s) ** 1.5 / math.sqrt(3)
+
+
+@dataclass(eq=False)
+class Life:
+    """A stretch in which one node keeps its phase and its pose."""
+
+    node: int
+    start_s: float
+    coarse: ClockMap
+    """What is known without the sightings."""
+    drift_sigma: float
+    end_s: float = math.inf
+    state: Floats | None = None
+    """As in `solve`, at the history's ``now_s``; None until the first solve."""
+    loose: bool = False
+    """Its sound fits another pose than the typed one."""
+    suspect: bool = False
+    """It began with a jump that nothing announced, so the node may have been moved."""
+    locked: bool = False
+    verified: bool = False
+    """It has been locked at some time, which vouches for all of its sounds."""
+
+
+@dataclass(eq=False)
+class History:
+    geometry: Geometry
+    lives: list[Life] = field(default_factory=list)
+    """Each node's are in the order of time."""
+    sightings: list[Sighting] = field(default_factory=list)
+    places_m: dict[Sighting, Floats] = field(default_factory=dict)
+    """Of the sightings that have been through a solve."""
+    now_s: float = 0.0
+
+    def lives_of(self, node: int) -> list[Life]:
+        return [life for life in self.lives if life.node == node]
+
+    def map_of(self, state: Floats) -> ClockMap:
+        offset_s, drift = (state[[OFFSET, DRIFT]] / self.geometry.speed_m_s).tolist()
+        rate_hz = RATE_HZ * (1 - drift)
+        return ClockMap(self.now_s - (self.now_s - offset_s) / (1 - drift), rate_hz)
+
+    def add(self, sightings: list[Sighting]) -> None:
+        self.sightings += sightings
+        for life in self.lives:
+            if life.state is not None:
+                life.state[OFFSET] += life.state[DRIFT] * (sightings[-1].end_s - self.now_s)
+        self.now_s = sightings[-1].end_s
+
+    def life_at(self, node: int, time_s: float) -> Life | None:
+        """The node's life that holds a time. Its first reaches back for ever."""
+        lives = self.lives_of(node)
+        begun = [life for life in lives[1:] if life.start_s < time_s]
+        return (lives[:1] + begun)[-1] if lives else None
+
+    def begin(self, life: Life) -> None:
+        """End the life that holds this one's start. Past the limit, the oldest is forgotten."""
+        lives = self.lives_of(life.node)
+        before = self.life_at(life.node, life.start_s + 1e-6)
+        if before is None:
+            self.lives.append(life)
+            return
+        before.end_s = life.start_s
+        self.lives.insert(self.lives.index(before) + 1, life)
+        if len(lives) >= _MOST_LIVES:
+            self.lives.remove(lives[0])
+
+    def sounds(self) -> Sounds:
+        """The sightings as arrays."""
+        geometry, speed_m_s = self.geometry, self.geometry.speed_m_s
+        times_s, ends_s, rough_m, arrays, clarity, counts_s = (
+            np.array([getattr(sighting, name) for sighting in self.sightings])
+            for name in ("time_s", "end_s", "place_m", "arrays", "clarity", "counts_s")
+        )
+        nodes = geometry.node_of_mic[members_of(geometry)[arrays, 0]]
+        lives = np.full(nodes.shape, -1)
+        for index, life in enumerate(self.lives):
+            lives[(nodes == life.node) & (ends_s > life.start_s)[:, None]] = index
+        clarity[lives < 0] = 0
+        counts_s[lives < 0] = np.nan
+        places_m = np.array([self.places_m.get(s, s.place_m) for s in self.sightings])
+        fresh = np.array([sighting not in self.places_m for sighting in self.sightings])
+        locked = np.array([life.locked for life in self.lives])
+
+        # Sounds from one place share its echoes, and those of one second share their samples.
+        near = distances_m(places_m, places_m) < SAME_PLACE_M
+        repeats = near * np.where(np.abs(times_s[:, None] - times_s) < 1, 0.7, 0.25)
+        return Sounds(
+            age_s=times_s - self.now_s,
+            places_m=rough_m,
+            spreads_m=np.full(rough_m.shape, _ROUGH_M),
+            shares=1 / (0.3 + repeats.sum(axis=1)),
+            arrays=arrays,
+            lives=lives.clip(0),
+            clarity=clarity,
+            counts_m=(counts_s - times_s[:, None, None]) * speed_m_s,
+            wander_m=2 * wander_s(times_s - self.now_s) * speed_m_s,
+            unsettled=fresh[:, None] | ~locked[lives],
+        )
+
+    def solve(
+        self,
+        sounds: Sounds,
+        tolerance: Tolerance,
+        warm: Solution | None = None,
+    ) -> Solution:
+        """Solve afresh what is not locked, or go on from ``warm``. Nothing is changed."""
+        coarse = np.array([self._state_of(life.coarse) for life in self.lives])
+        if warm is None:
+            states = np.array(
+                [
+                    guess if life.state is None else life.state
+                    for life, guess in zip(self.lives, coarse, strict=True)
+                ]
+            )
+            places_m = np.array([self.places_m.get(s, s.place_m) for s in self.sightings])
+            settled = (~sounds.unsettled & (sounds.clarity > 0)).sum(axis=1) > 2
+            start = states, np.where(settled[:, None], places_m, sounds.places_m)
+        else:
+            start = warm.states, warm.places_m
+        prior = self._prior(coarse, tolerance)
+        return solve(self.geometry, sounds, prior, tolerance, start, _WARM_M if warm else _COLD_M)
+
+    def adopt(self, solution: Solution) -> None:
+        """Start later solves from this one."""
+        for life, state in zip(self.lives, solution.states.copy(), strict=True):
+            life.state = state
+        self.places_m = dict(zip(self.sightings, solution.places_m, strict=True))
+
+    def prune(self, sounds: Sounds, solution: Solution, capacity: int) -> None:
+        """Keep the sightings that tell the most, and the latest, which may tell of a jump."""
+        agreeing = (np.abs(solution.misfits) < AGREES).sum(axis=1)
+        worth = sounds.shares * agreeing**2 / (1 - sounds.age_s / 60)
+        worth[-capacity // 4 :] = np.inf
+        kept = np.sort(np.argsort(-worth)[:capacity])
+        self.sightings = [self.sightings[index] for index in kept]
+        heard = set(sounds.lives[kept][sounds.clarity[kept] > 0].tolist())
+        self.lives = [
+            life
+            for index, life in enumerate(self.lives)
+            if index in heard or life.end_s == math.inf
+        ]
+
+    def _state_of(self, line: ClockMap) -> Floats:
+        offset_s = self.now_s - line.sample_at(self.now_s) / RATE_HZ
+        return (
+            np.array([offset_s, 1 - line.rate_hz / RATE_HZ, 0, 0, 0, 0]) * self.geometry.speed_m_s
+        )
+
+    def _prior(self, coarse: Floats, tolerance: Tolerance) -> Prior:
+        """Each life is near its coarse map and its typed pose, or tied to the life before it."""
+        speed_m_s = self.geometry.speed_m_s
+        rows = np.eye(coarse.size).reshape(len(coarse), N_STATES, -1)
+        means, sigmas = coarse.copy(), np.empty(coarse.shape)
+        before: dict[int, int] = {}
+        posed: dict[int, int] = {}
+        for index, life in enumerate(self.lives):
+            sigmas[index, :2] = life.coarse.sigma_s * speed_m_s, life.drift_sigma * speed_m_s
+            if life.node in before:
+                rows[index, DRIFT, N_STATES * before[life.node] + DRIFT] = -1
+                means[index, DRIFT], sigmas[index, DRIFT] = 0, _DRIFT_CHANGE * speed_m_s
+            before[life.node] = index
+            if life.loose:
+                sigmas[index, 2:] = _LOOSE
+            elif posed.setdefault(life.node, index) == index:
+                sigmas[index, 2:] = [*[tolerance.shift_m] * 3, tolerance.yaw_rad]
+            else:
+                rows[index, 2:, N_STATES * posed[life.node] + 2 :][:, :4] = -np.eye(4)
+                sigmas[index, 2:] = _TIED
+        return Prior(rows.reshape(coarse.size, -1), means.ravel(), sigmas.ravel())

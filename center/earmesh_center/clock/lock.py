@@ -1,0 +1,96 @@
+"""Decides from a solution which nodes are in phase, and how surely."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from earmesh_center.clock.base import ClockMap
+from earmesh_center.clock.history import History, Life, wander_s
+from earmesh_center.clock.solve import DRIFT, N_STATES, OFFSET, SHIFT, Solution, Sounds
+from earmesh_center.clock.tally import Tally
+from earmesh_protocol.arrays import Floats
+
+LOCK_S = 65e-6
+"""The deviation between any two nodes below which they lock."""
+UNLOCK_S = 90e-6
+"""The deviation above which they part again: 0.3 ms is over three times as much."""
+
+
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """The line of each life, for the poses as they are typed."""
+
+    lives: list[Life]
+    lines: list[ClockMap]
+    now_s: float
+    covariance: Floats  # (n_lives, 2, n_lives, 2), of offset in seconds and of drift, at now_s
+    heard_s: list[Floats]  # for each life, when sounds agreed with its line
+
+    @classmethod
+    def of(cls, history: History, sounds: Sounds, solutions: list[Solution]) -> Self:
+        """Average the solutions by their evidence.
+
+        A node that stands nearer to the talkers than typed is much like one whose clock is early,
+        and fixes are made with the typed poses. So each offset takes up its node's shift towards
+        the sounds, and the covariance is the one for given shifts.
+        """
+        n_lives, speed_m_s = len(history.lives), history.geometry.speed_m_s
+        evidence = np.array([solution.evidence for solution in solutions])
+        weights = np.exp(evidence - evidence.max())
+        weights /= weights.sum()
+        best = solutions[weights.argmax()]
+        links = Tally.of(history, sounds, best).agrees
+        centres_m = history.geometry.centres_m[[life.node for life in history.lives]]
+        towards = best.places_m[:, None] - centres_m
+        towards *= (links / (np.linalg.norm(towards, axis=-1) + 1e-6))[..., None]
+        towards = towards.sum(axis=0) / links.sum(axis=0).clip(1)[:, None]
+
+        states = np.array([solution.states for solution in solutions])
+        states[..., OFFSET] += np.vecdot(states[..., SHIFT], towards)
+        mean = np.tensordot(weights, states, 1)
+        apart = (states - mean)[..., [OFFSET, DRIFT]].reshape(len(states), -1)
+        covariance = (apart.T * weights) @ apart
+        kept = np.delete(np.arange(n_lives * N_STATES).reshape(n_lives, -1), SHIFT, axis=1).ravel()
+        for weight, solution in zip(weights, solutions, strict=True):
+            inverse = np.linalg.inv(solution.precision[np.ix_(kept, kept)])
+            clocks = inverse.reshape(n_lives, 3, n_lives, 3)[:, :2, :, :2]
+            covariance += weight * clocks.reshape(covariance.shape)
+        return cls(
+            lives=list(history.lives),
+            lines=[history.map_of(state) for state in mean],
+            now_s=history.now_s,
+            covariance=covariance.reshape(n_lives, 2, n_lives, 2) / speed_m_s**2,
+            heard_s=[history.now_s + sounds.age_s[column] for column in links.T],
+        )
+
+    def doubt_s2(self, time_s: float) -> Floats:
+        """``(n_lives, n_lives)``: the covariance of the lines' errors at a time."""
+        basis = np.array([1, time_s - self.now_s])
+        unheard_s = [np.abs(heard_s - time_s).min(initial=1e4) for heard_s in self.heard_s]
+        doubt_s2 = np.einsum("i,aibj,j->ab", basis, self.covariance, basis)
+        return doubt_s2 + np.diag(wander_s(np.array(unheard_s)) ** 2)
+
+    def locked(self, time_s: float, candidates: list[Life]) -> dict[Life, ClockMap]:
+        """The maps of the largest group of candidates that is in phase.
+
+        Those that are locked already may stay so with a larger deviation.
+        """
+        group = [index for index, life in enumerate(self.lives) if life in candidates]
+        doubt_s2 = self.doubt_s2(time_s)
+        apart_s2 = doubt_s2.diagonal() + doubt_s2.diagonal()[:, None] - 2 * doubt_s2
+        kept = np.array(
+            [life.locked or (life.verified and time_s < self.now_s) for life in self.lives]
+        )
+        excess = apart_s2 / np.where(kept & kept[:, None], UNLOCK_S, LOCK_S) ** 2
+        while len(group) > 1:
+            among = np.ix_(group, group)
+            if excess[among].max() <= 1:
+                sigmas_s = np.sqrt(apart_s2[among].sum(axis=1).clip(0) / (2 * len(group) - 2))
+                return {
+                    self.lives[index]: replace(self.lines[index], sigma_s=float(sigma_s))
+                    for index, sigma_s in zip(group, sigmas_s, strict=True)
+                }
+            blame = (excess[among] * (excess[among] > 1)).sum(axis=1)
+            del group[(blame * np.where(kept[group], 0.1, 1)).argmax()]
+        return {}
