@@ -43,8 +43,8 @@ def time_arrivals(
 ) -> Timing:
     """Find the direct sound near where a source at ``position_m`` would put it.
 
-    The envelope of its beam times an array, which is proof against any polarity or phase of a
-    loudspeaker or a sound card. The carrier times each microphone within its array.
+    The envelope of an array's beam finds it, whatever the polarity and the phase of the
+    loudspeaker. The carrier then times the array, and each microphone within it.
 
     Parameters
     ----------
@@ -65,15 +65,16 @@ def time_arrivals(
     fine = fft.ifft(cuts, _CUT * _FINER) * np.float32(2 * _FINER)
     beams = members @ fine
     power = np.abs(beams) ** 2 / (2 * np.maximum(n_heard, 1))[:, None]
-    peaks = _first_peaks(power, reach)
+    peaks = _on_the_carrier(beams, _first_peaks(power, reach))
 
     rows = np.arange(len(peaks))
     near = peaks[array, None] + np.arange(-_FINER, _FINER + 1)
     phase = np.exp(-1j * np.angle(beams[rows, peaks]))[array, None]
     in_phase = (np.take_along_axis(fine, near, axis=1) * phase).real
     alone = n_heard[array] == 1
-    lags = np.where(alone, peaks[array], near[:, 0] + in_phase.argmax(axis=1)) / _FINER
+    lags = (near[:, 0] + in_phase.argmax(axis=1)) / _FINER
 
+    # Errors between arrays are rated by the envelope, since the carrier may slip a cycle.
     density = (np.abs(cuts) ** 2).sum(axis=0) + 1e-20
     carrier = np.sqrt(np.average(_RADIANS**2, weights=density))
     width = np.sqrt(max(carrier**2 - np.average(_RADIANS, weights=density) ** 2, 1e-6))
@@ -99,7 +100,16 @@ def _first_peaks(power: Floats, reach: int) -> Ints:
     best = (crests - 0.5 * excess).argmax(axis=1)
     rival = crests > np.maximum(_RIVAL_SHARE * crests.max(axis=1, keepdims=True), _RIVAL_POWER)
     first = np.where(rival.any(axis=1), rival.argmax(axis=1), best)
-    return first.clip(_FINER, (_CUT - 1) * _FINER - 1)
+    return first.clip(4 * _FINER, (_CUT - 4) * _FINER - 1)
+
+
+def _on_the_carrier(beams: Complexes, peaks: Ints) -> Ints:
+    """Move each envelope's peak to where the beam has the phase that all share, or its opposite."""
+    near = peaks[:, None] + np.arange(-2 * _FINER, 2 * _FINER + 1)
+    around = np.take_along_axis(beams, near, axis=1)
+    tops = around[:, 2 * _FINER]
+    shared = np.angle(np.sum(tops**2 / (np.abs(tops) + 1e-9))) / 2
+    return near[:, 0] + np.abs((around * np.exp(-1j * shared)).real).argmax(axis=1)
 
 
 def _evidence(beams: Complexes, peaks: Ints, scales: Floats) -> float:
