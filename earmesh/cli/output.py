@@ -67,7 +67,8 @@ class Printer:
     def __call__(self, location: Location, note: str = "") -> None:
         """The note ends the location's first row in a table."""
         # JSON goes out as bytes, so that it is UTF-8 in any locale.
-        click.echo(self._rows(location, note) if self._is_terminal else location.to_json().encode())
+        text = self._rows(location, note) if self._is_terminal else location.to_json().encode()
+        click.echo(text, sys.stdout)  # named, or click would write past a progress bar's redirect
         for sink in self._sinks:
             sink(location)
 

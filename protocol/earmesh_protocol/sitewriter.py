@@ -73,7 +73,8 @@ def _set(mapping: Any, key: str, typed: Any, value: Any) -> None:
             mapping.value[index] = name, _edited(part, typed, value)
             return
     if not np.array_equal(typed, value) or _child(mapping, "<<"):  # what it copies may move too
-        mapping.value.append((YAML().compose(key), YAML().compose(json.dumps(value))))
+        # Not last, because the last value holds the comment above the next node.
+        mapping.value.insert(-1, (YAML().compose(key), YAML().compose(json.dumps(value))))
 
 
 def _edited(part: Any, typed: Any, value: Any) -> Any:
