@@ -18,8 +18,7 @@ from earmesh_protocol.constants import RATE_HZ
 _FINE = 4  # steps a sample
 _REACH = 8  # samples either way, 17 cm
 _HALF = _REACH * _FINE
-TOLERANCE_M = 0.022
-PENALTY = 1.0
+_TOLERANCE_M = 0.025
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +71,7 @@ class Sharpener:
         towards = points_m[:, None] - geometry.arrays_m
         towards *= geometry.searched / (np.sqrt(np.vecdot(towards, towards))[..., None] + 1e-6)
         covariance = 0.06**2 * towards @ towards.transpose(0, 2, 1) + 1.0
-        covariance += np.where(heard, TOLERANCE_M**2, 1e3)[:, None] * np.eye(heard.shape[1])
+        covariance += np.where(heard, _TOLERANCE_M**2, 1e3)[:, None] * np.eye(heard.shape[1])
         return np.linalg.inv(covariance) * (geometry.speed_m_s / RATE_HZ / _FINE) ** 2
 
 
@@ -90,7 +89,7 @@ def _best_shifts(links: Floats, form: Floats, noise: float) -> tuple[Ints, Float
     guesses = tapered.argmax(axis=-1).transpose(0, 2, 1) - _HALF
     apart = guesses[..., None] - guesses[:, :, None] + 2 * _HALF
     totals = links[each[:, None, None, None], arrays[:, None], arrays, apart].sum(axis=(2, 3)) / 2
-    totals -= PENALTY * noise * np.vecdot(guesses @ form, guesses)
+    totals -= noise * np.vecdot(guesses @ form, guesses)
     shifts = guesses[each, totals.argmax(axis=1)]
     windows = runs(links, 2 * _HALF + 1)
     for array in arrays:
@@ -98,5 +97,5 @@ def _best_shifts(links: Floats, form: Floats, noise: float) -> tuple[Ints, Float
         shifts[:, array] = 0
         pull = 2 * np.vecdot(form[:, array], shifts)[:, None]
         cost = (form[:, array, array, None] * trials + pull) * trials
-        shifts[:, array] = (gain - PENALTY * noise * cost).argmax(axis=1) - _HALF
+        shifts[:, array] = (gain - noise * cost).argmax(axis=1) - _HALF
     return shifts, np.vecdot(np.matvec(form, shifts), shifts)

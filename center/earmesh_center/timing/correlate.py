@@ -1,6 +1,7 @@
 """Short-time spectra of the nodes' sketches on the common clock, and their cross-correlations."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,7 +13,7 @@ from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.constants import BLOCK_SAMPLES, RATE_HZ
 
-_TILT = 0.8  # cross-spectra are weighted by this power of frequency: echoes blur the lows most
+_TILT = 0.45  # cross-spectra are weighted by this power of frequency: echoes blur the lows most
 
 
 class Correlator:
@@ -58,18 +59,14 @@ class Correlator:
             spectra[:, mics] *= phasors(late[:, None, None] * self.radians_per_sample)
         return spectra
 
-    def cross_spectra(self, spectra: Complexes) -> Complexes:
-        """``(n_pairs, n_freqs + 1)``: the sum over frames of each pair's product."""
-        cross = np.zeros((len(self._pairs), spectra.shape[-1] + 1), np.complex64)
-        for frame in spectra:
+    def correlations(self, frames: Iterable[Complexes]) -> Floats:
+        """``(n_pairs, 2 * max_lag + 1)``, lag 0 in the middle, of frames ``(n_mics, n_freqs)``."""
+        cross = np.zeros((len(self._pairs), self._length // 2), np.complex64)
+        for frame in frames:
             product = frame.conj().take(self._pairs.second, axis=0)
             product *= frame.take(self._pairs.first, axis=0)
-            cross[:, :-1] += product
-        return cross
-
-    def correlations(self, cross: Complexes) -> Floats:
-        """``(n_pairs, 2 * max_lag + 1)``, with lag 0 in the middle."""
-        circular, max_lag = fft.irfft(cross), self._pairs.max_lag
+            cross += product
+        circular, max_lag = fft.irfft(cross, self._length), self._pairs.max_lag
         return np.concatenate([circular[:, -max_lag:], circular[:, : max_lag + 1]], axis=1)
 
 

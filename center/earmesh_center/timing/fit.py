@@ -112,13 +112,13 @@ def fit_position(
     freedom = max(1, len(heard) - 1 - geometry.searched.sum())
     return Fit(
         position_m=position_m,
-        covariance_m2=_mixture(spreads_m2, weights),
+        covariance_m2=mixture(spreads_m2, weights),
         misfit=float(chi2[weights.argmax()] / freedom),
         pose_evidence=evidence[: len(pose_prior)],
     )
 
 
-def _mixture(covariances_m2: Floats, weights: Floats) -> Floats:
+def mixture(covariances_m2: Floats, weights: Floats) -> Floats:
     """One covariance with the shape, and the 95% region, of a weighted mixture of several."""
     sizes_m2 = covariances_m2.trace(axis1=1, axis2=2) + 1e-12
     outside = np.exp(-0.5 * _RADII**2 / sizes_m2) @ weights

@@ -10,14 +10,14 @@ from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.arrivals import Candidates, Sharpener
 from earmesh_center.timing.interpolate import runs
 from earmesh_center.timing.pairs import Pairs
-from earmesh_center.timing.search import Search
+from earmesh_center.timing.search import WITHIN_WEIGHT, Search
 from earmesh_protocol.arrays import Floats
 
 APART_M = 0.35
 """Places closer than this are one source."""
-WITHIN = 0.3  # weight of pairs within an array
-_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 32
+_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 56
 _CLEAR_LEAD = 0.7  # the search goes deeper unless the runner-up is below this share of the best
+_HOPELESS = 0.7  # share of the needed score from which a deeper search does not get there
 _PULSE = 2.0  # samples; the width of an atom's pulse
 _FIT_WEIGHT = 5.0
 _CLUTTER_LAGS = 40
@@ -37,7 +37,10 @@ class Pick:
     rival_score: float
     company: bool
     """The sparse solution holds more than this one source."""
-    features: dict
+    linked: bool
+    """Pairs between arrays took part; without them there are only bearings."""
+    common_mode: float
+    """How much better the pairs within arrays fit no delay at all, as electrical hum does."""
 
 
 class Picker:
@@ -45,11 +48,11 @@ class Picker:
         self._pairs, self._solver = pairs, solver
         self.search = Search(geometry, pairs)
         self._sharpener = Sharpener(geometry, pairs)
-        self._weights = np.where(np.arange(len(pairs)) < pairs.n_within, WITHIN, 1)
+        self._weights = np.where(np.arange(len(pairs)) < pairs.n_within, WITHIN_WEIGHT, 1)
         self._weights = self._weights.astype(np.float32)
 
     def pick(
-        self, correlations: Floats, power: Floats, steered: Floats, taken_m: Floats
+        self, correlations: Floats, power: Floats, steered: Floats, taken_m: Floats, needed: float
     ) -> Pick | None:
         """The best place that is not one of ``taken_m`` ``(n, 3)``; None if there is none.
 
@@ -59,6 +62,8 @@ class Picker:
             The mean square of each correlation.
         steered
             `Search.steered_map` of the correlations.
+        needed
+            The score that a source must reach; a quiet room is not searched thoroughly.
         """
         noise = float(np.sqrt(power @ self._weights**2))
         points_m = self.search.points_m
@@ -71,7 +76,8 @@ class Picker:
         found = self._sharpener.sharpen(correlations, points_m[peaks[:_QUICK_PEAKS]], noise)
         scores, distinct = self._rank(found, noise)
         linked = bool(power[self._pairs.n_within :].any())
-        if linked and len(distinct) > 1 and scores[distinct[1]] > _CLEAR_LEAD * scores[distinct[0]]:
+        first, second, *_ = [*scores[distinct], 0]
+        if linked and first > _HOPELESS * needed and second > _CLEAR_LEAD * first:
             highest = np.argpartition(-steered, min(_THOROUGH_POINTS, len(steered) - 1))
             more = np.union1d(peaks, highest[:_THOROUGH_POINTS])
             more = more[steered[more] > -1e30]
@@ -80,11 +86,10 @@ class Picker:
 
         best, company = distinct[0], False
         atoms = [k for k in distinct if scores[k] > 0.5 * scores[best]]
-        if linked and len(atoms) > 1:
+        if linked and len(atoms) > 1 and scores[best] > needed:
             weights = self._sparse_weights(found.times[atoms], scores[atoms])
             best, company = atoms[(weights > 0).argmax()], np.count_nonzero(weights) > 1
         rival = next((k for k in distinct if k != best), None)
-        nw = self._pairs.n_within
         return Pick(
             point_m=found.points_m[best],
             times=found.times[best],
@@ -94,19 +99,8 @@ class Picker:
             rival_m=None if rival is None else found.points_m[rival],
             rival_score=0.0 if rival is None else float(scores[rival]),
             company=bool(company),
-            features=dict(
-                mis=found.misfit[best],
-                zi=found.heights[best, nw:].sum() / noise,
-                w=found.heights[best, :nw].sum()
-                / max(
-                    1e-9,
-                    correlations[:nw, self._pairs.max_lag - 6 : self._pairs.max_lag + 7]
-                    .max(1)
-                    .sum(),
-                ),
-                linked=linked,
-                mapz=(steered.max() - np.median(steered)) / noise,
-            ),
+            linked=linked,
+            common_mode=self._common_mode(correlations, power, found.heights[best]),
         )
 
     def _rank(self, found: Candidates, noise: float) -> tuple[Floats, list[int]]:
@@ -125,6 +119,12 @@ class Picker:
         gram = np.exp(np.square(lags[:, None] - lags) * (-0.25 / _PULSE**2)).mean(axis=2)
         problem = Problem(Gram(gram, scores), non_negative=True, fit_weight=_FIT_WEIGHT)
         return self._solver(problem).weights
+
+    def _common_mode(self, correlations: Floats, power: Floats, heights: Floats) -> float:
+        within = slice(self._pairs.n_within)
+        noise = np.sqrt(power[within].sum()) + 1e-9
+        at_zero = correlations[within, self._pairs.max_lag].sum()
+        return float(max(at_zero, noise) / max(heights[within].sum(), noise))
 
     def _contrast(self, correlations: Floats, times: Floats, judges: Floats, linked: bool) -> float:
         pairs = self._pairs

@@ -14,9 +14,9 @@ _REACH = 3  # samples either way
 _HALF = _REACH * _FINE
 _TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / (3 * _FINE)) ** 2).astype(np.float32)
 _NEWTON_FINE = 16
-FLOOR = 0.05  # samples; echoes that overlap the direct sound bias it by this much
-SPREAD = 1.0
-FLIP_GAIN = 2.0
+_FLOOR = 0.03  # samples
+_SPREAD = 3.0  # echoes make errors this much larger than independent noise would
+_FLIP_GAIN, _FLIP_SCORE = 2.5, 10.0  # in deviations; noise alone reaches neither
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +67,13 @@ class Polisher:
         step = np.linalg.solve(laplacian + np.diag(0.02 * sharpness), slope @ self._incidence)
         return Polished(
             times=steps / _NEWTON_FINE + np.minimum(np.maximum(step, -0.5), 0.5),
-            sigma=np.where(noise > 0, np.hypot(SPREAD * noise / sharpness, FLOOR), np.inf),
+            sigma=np.where(noise > 0, np.hypot(_SPREAD * noise / sharpness, _FLOOR), np.inf),
             polarity_margin=margin,
         )
 
     def inversions(
         self, correlations: Floats, power: Floats, times: Floats, judges: Floats
-    ) -> Ints:
+    ) -> Floats:
         """``(n_mics,)``: -1 for the microphones that clearly fit better upside down, else 1."""
         steps = np.rint(times * _FINE).astype(np.intp)
         curves = curves_around(correlations, self._pairs.lags(steps), 2 * _REACH, _FINE)
@@ -85,8 +85,9 @@ class Polisher:
         upright, _ = _climb(matrix, may_flip=False)
         free, signs = _climb(matrix, may_flip=True)
         signs *= 1 if signs.sum() >= 0 else -1
-        needed = FLIP_GAIN * np.sqrt(power @ judges) + 0.03 * upright
-        return signs if free - upright > needed else np.abs(signs)
+        noise = np.sqrt(power @ judges)
+        clear = free > max(1.03 * upright + _FLIP_GAIN * noise, _FLIP_SCORE * noise)
+        return (signs if clear else np.abs(signs)).astype(np.float32)
 
 
 def _climb(matrix: Floats, *, may_flip: bool) -> tuple[float, Ints]:

@@ -10,9 +10,9 @@ from earmesh_protocol.constants import RATE_HZ
 
 CELL_M = 0.1
 WITHIN_WEIGHT = 0.3
-WIDEN = 0.65
+"""Of pairs within an array, whose peaks are high but broad."""
+_WIDEN = 0.65  # cells either way
 _MOST_LOOKUPS = 8_000_000
-_MOST_POINTS_ACROSS = 4000
 _WITHIN_FACTOR = 8  # pairs within an array span a few samples, so they need finer lags
 
 
@@ -28,12 +28,11 @@ class Search:
         grid_m = geometry.cell_centres_m(self.cell_m)
         self.shape = grid_m.shape[:3]
         self.points_m = grid_m.reshape(-1, 3)
-        self._widen = max(1, round(WIDEN * self.cell_m / geometry.speed_m_s * RATE_HZ))
+        self._widen = max(1, round(_WIDEN * self.cell_m / geometry.speed_m_s * RATE_HZ))
         self._widen = min(self._widen, LAG_MARGIN)
         span_m = 2 * np.linalg.norm(geometry.levers_m, axis=1).max()
         self._within_lag = min(int(span_m / geometry.speed_m_s * RATE_HZ) + 1, LAG_MARGIN)
         self._lookups = self._index(geometry)
-        self._scratch = np.empty(self.shape, np.float32)
 
     def _index(self, geometry: Geometry) -> Ints:
         """``(n, n_points)``: where in the table each point finds each of its pairs."""

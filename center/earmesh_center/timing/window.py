@@ -1,7 +1,9 @@
 """The sound behind one location, and what is left of it once a source is taken out."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -15,8 +17,6 @@ from earmesh_protocol.constants import BLOCK_S
 _MOST_SLICES = 64  # a longer window keeps a spread of its liveliest steps, so memory is bounded
 _BANDS = 32
 _BLUR = np.exp(-0.5 * ((np.arange(_BANDS)[:, None] - np.arange(_BANDS)) / 2) ** 2, dtype=np.float32)
-OWNED = 2.6  # deviations of coherence at which a cell counts as a source's
-NOTCH = 3.0  # samples
 
 
 @dataclass(eq=False)
@@ -85,30 +85,21 @@ class Window:
             total += part.correlations
         return total
 
-    def residual(self, free: Bools, taken: list[Floats]) -> Floats:
-        """The correlations without the sources at the arrival times ``taken``.
-
-        Only the ``free`` cells count, which removes those sources' echoes too; what remains of
-        their direct sound is notched out.
-        """
+    def residual(self, free: Floats) -> Floats:
+        """The correlations with each cell's amplitude scaled by ``free`` ``(n_frames, 32)``."""
         width = self._slices[0].spectra.shape[-1] // _BANDS
-        masks = np.split(free[:, None].repeat(width, axis=-1), len(self._slices))
-        kept = [part.spectra * mask for part, mask in zip(self._slices, masks, strict=True)]
-        total = self._correlate(kept)
-        rows = np.arange(self._pairs.n_within, len(self._pairs))[:, None]
-        for times in taken:
-            lags = self._pairs.lags(times)[rows] + self._pairs.max_lag
-            near = (np.rint(lags).astype(np.intp) + np.arange(-9, 10)).clip(0, total.shape[1] - 1)
-            total[rows, near] *= 1 - np.exp(-0.5 * ((near - lags) / NOTCH) ** 2)
-        return total
+        gains = free.astype(np.complex64)[:, None].repeat(width, axis=-1)
+        masks = gains.reshape(len(self._slices), -1, *gains.shape[1:])
+        return self._correlate(s.spectra * m for s, m in zip(self._slices, masks, strict=True))
 
-    def coherence(self, times: Floats, heard: Bools) -> tuple[Floats, Bools]:
+    def coherence(self, times: Floats, heard: Bools) -> tuple[Floats, Floats]:
         """How much of each cell of time and frequency came with these arrival times.
 
         Returns
         -------
-        evidence, owned : (n_frames, 32)
-            The cell's share of the steered power, and whether that is more than chance.
+        evidence, coherence : (n_frames, 32)
+            The cell's share of the steered power, and by how many deviations that, with
+            the neighbouring bands, exceeds chance.
         """
         inner, outer = self._groups(heard)
         steering = phasors(times.astype(np.float32)[:, None] * self._correlator.radians_per_sample)
@@ -122,7 +113,7 @@ class Window:
         evidence = wholes.sum(axis=1) - parts.sum(axis=1)
         products = np.square(outer @ parts).sum(axis=1) - np.square(parts).sum(axis=1)
         chance = products.clip(0) @ _BLUR**2 / (steering.shape[1] / _BANDS / 2)
-        return evidence, evidence @ _BLUR > OWNED * np.sqrt(chance)
+        return evidence, evidence @ _BLUR / np.sqrt(chance + 1e-20)
 
     def _groups(self, heard: Bools) -> tuple[Floats, Floats]:
         """Arrays against each other where several share a clock; else microphones in each node."""
@@ -134,11 +125,8 @@ class Window:
         nodes = self._geometry.node_of_mic[heard]
         return np.eye(len(heard), dtype=np.float32)[heard], _members(nodes, np.unique(nodes))
 
-    def _correlate(self, spectra: list[Complexes]) -> Floats:
-        cross = self._correlator.cross_spectra(spectra[0])
-        for more in spectra[1:]:
-            cross += self._correlator.cross_spectra(more)
-        correlations = self._correlator.correlations(cross)
+    def _correlate(self, spectra: Iterable[Complexes]) -> Floats:
+        correlations = self._correlator.correlations(chain.from_iterable(spectra))
         correlations[~self._comparable] = 0
         return correlations
 

@@ -1,0 +1,34 @@
+"""How likely a pick is to be a real source."""
+
+import math
+
+from earmesh_center.timing.pick import Pick
+
+NOISE_SCORE = 7.2
+"""Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
+
+
+def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
+    """A logistic model, fitted to picks in simulated and measured rooms (`docs/method.md`).
+
+    Parameters
+    ----------
+    strongest_score
+        Of the window's first source; a loud one leaves louder ghosts.
+    nearest_m
+        Distance to the nearest stronger source, near which its floor and ceiling echoes focus.
+    """
+    score = max(pick.score, 1)
+    if not pick.linked:
+        odds = 5.0 * math.log(score) - 12.0
+    else:
+        odds = (
+            3.4 * math.log(score)
+            + 3.6 * math.log(max(pick.contrast, 1))
+            + 3.8 * math.log(score / max(pick.rival_score, score / 2))
+            + 2.5 * math.log(min(max(nearest_m, 0.01), 1.5))
+            - 0.8 * math.log(max(strongest_score, score) / score)
+            - 15.1
+        )
+    odds -= 16 * math.log(max(pick.common_mode, 1))
+    return odds if score > NOISE_SCORE else min(odds, -3)
