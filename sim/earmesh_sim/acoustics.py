@@ -4,10 +4,12 @@ The direct sound has an amplitude of ``1 / distance``, and the walls absorb what
 asks for the room's RT60.
 """
 
+import sys
+from importlib import import_module
 from itertools import product
+from types import ModuleType
 
 import numpy as np
-import pyroomacoustics as pra
 from scipy.signal import fftconvolve
 
 from earmesh_protocol.arrays import Floats
@@ -16,6 +18,19 @@ from earmesh_protocol.site import Room
 
 LATE_SAMPLES = 40
 """Every response is late by half the length of its fractional-delay filter."""
+
+
+def _import_silently() -> ModuleType:
+    """pyroomacoustics imports sounddevice if it can, which opens every sound device of the host."""
+    sys.modules.setdefault("sounddevice", None)  # type: ignore[arg-type]  # None fails an import
+    try:
+        return import_module("pyroomacoustics")
+    finally:
+        if sys.modules["sounddevice"] is None:
+            del sys.modules["sounddevice"]
+
+
+pra = _import_silently()
 
 
 def absorption(room: Room, speed_m_s: float) -> float:

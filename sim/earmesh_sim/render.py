@@ -22,6 +22,7 @@ LEVEL_DB = -32.0
 _EXACT_ORDER = 16
 _MOVING_ORDER = 2
 _ANCHOR_M = 1.0
+_CLEARANCE_M = 0.001  # the image model has no answer on a wall or on a microphone
 _OVERSAMPLING = 32
 _KNOT_SAMPLES = 512
 _FADE = np.sin(np.linspace(0, np.pi / 2, 64)) ** 2
@@ -91,8 +92,10 @@ class Renderer:
 
     def _spectra_at(self, place_m: tuple[float, ...], mics_m: bytes, late: bool) -> Complexes:
         """``(n_mics, n_freqs)``. The arguments are the key of the cache."""
-        source, mics = np.array(place_m), np.frombuffer(mics_m).reshape(-1, 3)
-        source += 0.01 * (np.linalg.norm(mics - source, axis=1).min() < 0.001)
+        size_m, mics = np.array(self._room.size), np.frombuffer(mics_m).reshape(-1, 3)
+        source = np.clip(place_m, _CLEARANCE_M, size_m - _CLEARANCE_M)
+        if np.linalg.norm(mics - source, axis=1).min() < _CLEARANCE_M:
+            source += np.copysign(2 * _CLEARANCE_M, size_m / 2 - source)
         responses = acoustics.impulse_responses(
             self._room, source, mics, speed_m_s=self._speed_m_s, max_order=_EXACT_ORDER
         )

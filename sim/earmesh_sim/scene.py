@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.errors import FieldError, InputError
-from earmesh_protocol.site import Area, Node, Room, Section, Site, Version
+from earmesh_protocol.site import MAX_REACH_M, Area, Node, Room, Section, Site, Version
 from earmesh_protocol.sitefile import load_site
 from earmesh_protocol.yamlfile import Document
 from earmesh_sim.faults import Fault, FaultKind, moved
@@ -132,10 +132,14 @@ class Scene(Part):
     @model_validator(mode="after")
     def _fits_the_room(self) -> Self:
         room = self.site.room
-        if room is None:
-            return self
-        if room.rt60 > MAX_RT60_S:
+        if room and room.rt60 > MAX_RT60_S:
             raise FieldError(f"at most {MAX_RT60_S:g} s can be simulated", "site", "room", "rt60")
+        if room:
+            low_m, high_m = np.zeros(3), np.array(room.size)
+            limit = f"inside the room of {list(room.size)} metres"
+        else:
+            low_m, high_m = self.site.area.bounds_m + np.array([[-1], [1]]) * MAX_REACH_M
+            limit = f"within {MAX_REACH_M} metres of the area"
         places = [
             (("site", "nodes", index), node.mics_m) for index, node in enumerate(self.site.nodes)
         ] + [
@@ -143,10 +147,9 @@ class Scene(Part):
             for index, source in enumerate(self.sources)
         ]
         for place, points_m in places:
-            outside = points_m[((points_m <= 0) | (points_m >= room.size)).any(axis=1)]
+            outside = points_m[((points_m < low_m) | (points_m > high_m)).any(axis=1)]
             if len(outside):
-                cause = f"{outside[0].tolist()} is not inside the room of {list(room.size)} metres"
-                raise FieldError(cause, *place)
+                raise FieldError(f"{outside[0].tolist()} is not {limit}", *place)
         return self
 
     @model_validator(mode="after")

@@ -37,6 +37,7 @@ class VirtualNetwork:
         self.nodes = [Hardware(scene, node) for node in indices]
         self.clocks = LiveClocks(Geometry.of(site))
         self.pipeline = Pipeline(site, options, self.clocks)
+        self.pipeline.models.restore({})
         self._new_core = partial(NodeCore, rate_hz=RATE_HZ, payload=options.payload)
         self._cores: dict[int, tuple[int, NodeCore]] = {}
         self._up = [Channel(scene, node, upward=True) for node in indices]

@@ -78,3 +78,8 @@ def test_nodes_and_a_center_that_start_apart_play_one_scene(tmp_path):
             assert first_fix(center)["truth"][0]["name"] == "talker"
             nodes.terminate()
             assert nodes.wait(30) == 0
+
+
+def test_the_simulator_touches_no_sound_device():
+    check = "import sys, earmesh.testing; sys.exit('sounddevice' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -144,3 +144,12 @@ def test_memory_does_not_grow_with_the_length():
     held_bytes = [tracemalloc.get_traced_memory()[0] for _ in chunks(scene)]
     tracemalloc.stop()
     assert held_bytes[-2] - held_bytes[20] < 1e6  # of 42 MB of sound
+
+
+@pytest.mark.parametrize("where", [{"position": (0, 5, 3)}, {"path": [(0, 0, 0), (0, 0, 3)]}])
+def test_sources_and_microphones_may_touch_walls_and_each_other(where):
+    nodes = [{"name": "a", "mics": [(0, 5, 3), (0, 0, 0.1), (2, 2, 3)]}]
+    site = dict(box_site()) | {"nodes": nodes}
+    audio = render(Scene(site=site, sources=[Source(**where)], duration=0.5))
+    assert np.isfinite(audio).all()
+    assert level_db(audio[:, 2]) > LEVEL_DB - 20
