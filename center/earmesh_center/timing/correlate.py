@@ -13,7 +13,9 @@ from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.constants import BLOCK_SAMPLES, RATE_HZ
 
-_TILT = 0.45  # cross-spectra are weighted by this power of frequency: echoes blur the lows most
+_TILT = 0.3  # cross-spectra are weighted by this power of frequency: echoes blur the lows most
+_WHITE_BINS = 8
+_WHITE_FLOOR = 0.25  # of the mean power; weaker frequencies are not raised any further
 
 
 class Correlator:
@@ -59,13 +61,25 @@ class Correlator:
             spectra[:, mics] *= phasors(late[:, None, None] * self.radians_per_sample)
         return spectra
 
-    def correlations(self, frames: Iterable[Complexes]) -> Floats:
-        """``(n_pairs, 2 * max_lag + 1)``, lag 0 in the middle, of frames ``(n_mics, n_freqs)``."""
+    def cross_spectra(self, frames: Iterable[Complexes]) -> Complexes:
+        """``(n_pairs, n_freqs)``: each pair's product, summed over ``(n_mics, n_freqs)`` frames."""
         cross = np.zeros((len(self._pairs), self._length // 2), np.complex64)
         for frame in frames:
             product = frame.conj().take(self._pairs.second, axis=0)
             product *= frame.take(self._pairs.first, axis=0)
             cross += product
+        return cross
+
+    def correlations(self, cross: Complexes) -> Floats:
+        """``(n_pairs, 2 * max_lag + 1)``, lag 0 in the middle, after whitening ``cross`` in place.
+
+        Voiced speech crowds a few frequencies, whose ringing would hide the peak that all share.
+        """
+        between = cross[self._pairs.n_within :]
+        parts = (between if between.any() else cross).view(np.float32)
+        power = np.einsum("pk,pk->k", parts, parts).reshape(-1, 2 * _WHITE_BINS).sum(axis=1)
+        gain = (power / (power.mean() + 1e-30) + _WHITE_FLOOR) ** -0.5
+        cross *= gain.astype(np.complex64).repeat(_WHITE_BINS)
         circular, max_lag = fft.irfft(cross, self._length), self._pairs.max_lag
         return np.concatenate([circular[:, -max_lag:], circular[:, : max_lag + 1]], axis=1)
 

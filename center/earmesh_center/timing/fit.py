@@ -5,13 +5,14 @@ they are. The fit is therefore made under several hypotheses (exact, a little of
 array heard an echo) and averaged by their evidence.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from earmesh_center.geometry import Geometry
 from earmesh_center.model import Arrivals, Step
-from earmesh_protocol.arrays import Floats
+from earmesh_protocol.arrays import Floats, Ints
 
 # The hypotheses about a site: how far off each array is, each microphone within it, and the odds.
 _ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
@@ -26,6 +27,8 @@ _ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
 _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
 _OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.01
 _UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
+_EDGE_M = 0.3  # an optimum this far outside the area costs one deviation
+_MOST_STEPS = 8
 _RADII = np.geomspace(1e-4, 100, 160)[:, None]
 _R95 = 2.4477  # the 95% radius of a round normal distribution in the plane, in deviations
 
@@ -63,59 +66,90 @@ def fit_position(
         Probability of each hypothesis about the site.
     """
     heard = np.flatnonzero(np.isfinite(arrivals.sigma_s))
-    mics_m, speed_m_s = geometry.mics_m[heard], geometry.speed_m_s
-    ranges_m = arrivals.time_s[heard] * speed_m_s
+    covariances_m2, priors = _hypotheses(geometry, arrivals, heard, clock_sigma_s, pose_prior)
+    precisions = np.linalg.inv(covariances_m2)
+    log_scales = -0.5 * np.linalg.slogdet(covariances_m2)[1]
+    mics_m, ranges_m = geometry.mics_m[heard], arrivals.time_s[heard] * geometry.speed_m_s
+    starts_m = [start_m]
+    if geometry.searched[2]:  # flat arrays hardly tell above from below, so there may be two optima
+        starts_m += [np.array([*start_m[:2], z]) for z in geometry.bounds_m[:, 2]]
+    optima = [
+        _descend(geometry, mics_m, ranges_m, start, precisions, log_scales + np.log(priors))
+        for start in starts_m
+    ]
+    places_m, spreads_m2, posteriors, chi2 = map(np.concatenate, zip(*optima, strict=True))
+    weights = np.exp(posteriors - posteriors.max())
+    weights /= weights.sum()
+    first = weights.argmax() // len(priors) * len(priors)
+    best = slice(first, first + len(priors))
+    position_m = weights[best] @ places_m[best] / weights[best].sum()
+    position_m = np.minimum(np.maximum(position_m, geometry.bounds_m[0]), geometry.bounds_m[1])
+    apart_m = places_m - position_m
+    spreads_m2 += apart_m[:, :, None] * apart_m[:, None]
+    spreads_m2 *= geometry.searched[:, None] & geometry.searched
+    freedom = max(1, len(heard) - 1 - np.count_nonzero(geometry.searched))
+    return Fit(
+        position_m=position_m,
+        covariance_m2=mixture(spreads_m2, weights),
+        misfit=float(chi2[weights.argmax()] / freedom),
+        pose_evidence=posteriors[best][: len(pose_prior)] - np.log(pose_prior),
+    )
+
+
+def _hypotheses(
+    geometry: Geometry, arrivals: Arrivals, heard: Ints, clock_sigma_s: Floats, pose_prior: Floats
+) -> tuple[Floats, Floats]:
+    """For each hypothesis, the covariance of the ranges to the ``heard`` microphones; its odds."""
     array, node = geometry.array_of_mic[heard], geometry.node_of_mic[heard]
-    levers_m = geometry.levers_m[heard]
-    same_array = array[:, None] == array
+    levers_m, speed_m_s = geometry.levers_m[heard], geometry.speed_m_s
     clock_m = np.minimum(clock_sigma_s[node] * speed_m_s, _UNKNOWN_M)
     measured = (node[:, None] == node) * clock_m**2 + _UNKNOWN_M**2
-    measured += np.diag((arrivals.sigma_s[heard] * speed_m_s) ** 2)
+    measured.flat[:: len(heard) + 1] += (arrivals.sigma_s[heard] * speed_m_s) ** 2
+    same_array = array[:, None] == array
     pose = same_array * (1 + _TURN_RAD_PER_M**2 * levers_m @ levers_m.T)
-    members = array == np.unique(array)[:, None]
-    outlier = (members[:, :, None] & same_array) * _OUTLIER_M**2
     poses = _ARRAY_ERRORS_M[:, None, None] ** 2 * pose
     poses += _MIC_ERRORS_M[:, None, None] ** 2 * np.eye(len(heard))
-    covariances = measured + np.concatenate([poses, outlier + poses[pose_prior.argmax()]])
-    log_prior = np.log(np.concatenate([pose_prior, np.full(len(outlier), _OUTLIER_PRIOR)]))
-    precisions = np.linalg.inv(covariances)
-    log_scale = -0.5 * np.linalg.slogdet(covariances)[1]
+    members = same_array[same_array.argmax(axis=0) == np.arange(len(heard))]
+    outliers = (members[:, :, None] & same_array) * _OUTLIER_M**2 + poses[pose_prior.argmax()]
+    priors = np.concatenate([pose_prior, np.full(len(outliers), _OUTLIER_PRIOR)])
+    return measured + np.concatenate([poses, outliers]), priors
 
+
+def _descend(
+    geometry: Geometry,
+    mics_m: Floats,
+    ranges_m: Floats,
+    position_m: Floats,
+    precisions: Floats,
+    log_priors: Floats,
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Gauss-Newton: each hypothesis's optimum, covariance, log posterior and chi-square."""
     low_m, high_m = geometry.bounds_m
     area_precision = np.diag(12 / np.maximum(high_m - low_m, 1e-3) ** 2)
-    position_m = start_m
-    for _ in range(6):
+    system = np.empty((len(mics_m), 4))
+    for _ in range(_MOST_STEPS):
         offsets_m = position_m - mics_m
         distance_m = np.sqrt(np.vecdot(offsets_m, offsets_m)) + 1e-6
         residual_m = ranges_m - distance_m
-        system = np.empty((len(heard), 4))
         system[:, :3] = offsets_m * geometry.searched / distance_m[:, None]
         system[:, 3] = residual_m - residual_m[0]
         normal = system.T @ precisions @ system
         information = normal[:, :3, :3] + area_precision
         spreads_m2 = np.linalg.inv(information)
-        moves_m = (spreads_m2 @ normal[:, :3, 3:])[..., 0]
-        chi2 = normal[:, 3, 3] - np.vecdot(moves_m, normal[:, :3, 3])
-        evidence = log_scale - 0.5 * (chi2 + np.log(np.linalg.det(information)))
-        weights = np.exp(evidence + log_prior - (evidence + log_prior).max())
-        weights /= weights.sum()
-        move_m = weights @ moves_m
-        length_m = np.sqrt(move_m @ move_m)
-        step_m = move_m * min(1, 0.5 / (length_m + 1e-9))
-        position_m = np.minimum(np.maximum(position_m + step_m, low_m), high_m)
-        if length_m < 0.02 * distance_m.min():
+        moves_m = np.matvec(spreads_m2, normal[:, 3, :3])
+        places_m = position_m + moves_m
+        outside_m = places_m - np.minimum(np.maximum(places_m, low_m), high_m)
+        chi2 = normal[:, 3, 3] - np.vecdot(moves_m, normal[:, 3, :3])
+        beyond = np.vecdot(outside_m, outside_m) / _EDGE_M**2
+        posteriors = log_priors - 0.5 * (chi2 + beyond + np.log(np.linalg.det(information)))
+        weights = np.exp(posteriors - posteriors.max())
+        move_m = weights @ moves_m / weights.sum()
+        length_m = math.hypot(*move_m)
+        if length_m < 0.03 * distance_m.min():  # so short a step is as good as linear
             break
-
-    apart_m = moves_m - move_m
-    spreads_m2 = spreads_m2 + apart_m[:, :, None] * apart_m[:, None]
-    spreads_m2 *= geometry.searched[:, None] & geometry.searched
-    freedom = max(1, len(heard) - 1 - geometry.searched.sum())
-    return Fit(
-        position_m=position_m,
-        covariance_m2=mixture(spreads_m2, weights),
-        misfit=float(chi2[weights.argmax()] / freedom),
-        pose_evidence=evidence[: len(pose_prior)],
-    )
+        step_m = move_m * min(1, 0.5 / length_m)
+        position_m = np.minimum(np.maximum(position_m + step_m, low_m), high_m)
+    return places_m, spreads_m2, posteriors, chi2
 
 
 def mixture(covariances_m2: Floats, weights: Floats) -> Floats:

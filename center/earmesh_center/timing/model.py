@@ -169,15 +169,14 @@ class TimingModel:
             anywhere_m2 = np.diag(np.ptp(self._geometry.bounds_m, axis=0) ** 2 / 8)
             wrong = 1 / (1 + math.exp(found.odds))
             weights = np.array([1 - wrong, wrong * (1 - wrong**3), wrong**4])
-            covariance_m2 = mixture(covariance_m2 + [0 * rival_m2, rival_m2, anywhere_m2], weights)
+            spreads_m2 = covariance_m2 + np.array([np.zeros((3, 3)), rival_m2, anywhere_m2])
+            covariance_m2 = mixture(spreads_m2, weights)
         return Fix(
             position_m=fit.position_m,
             covariance_m2=covariance_m2,
             strength=pick.score,
             time_s=float(activity @ self._window.frame_times_s / activity.sum()),
-            duration_s=float(
-                activity.sum() ** 2 / (activity @ activity) * self._correlator.frame_s
-            ),
+            duration_s=_spread(activity) * self._correlator.frame_s,
             arrivals=found.arrivals,
             confirmed=pick.linked and found.odds > _SURE_ODDS and fit.misfit < 3,
             ambiguous=is_doubtful,
@@ -187,13 +186,21 @@ class TimingModel:
         """Note the steady sources, and what each new place says of how exact the site is."""
         if not heard:
             self._background.hear_nothing()
+            return
         for found, fix in heard:
-            shares = np.sqrt(found.activity)
-            fill = shares.sum() ** 2 / found.activity.sum() / len(shares)
+            fill = _spread(np.sqrt(found.activity)) / len(found.activity)
             self._background.hear(fix.position_m, fix.sigma_m, fill, alone=len(heard) == 1)
-        if heard and (fix := heard[0][1]).confirmed:
-            if math.dist(fix.position_m, self._surveyed_m) > APART_M:
-                self._surveyed_m = fix.position_m
-                evidence = _POSE_MEMORY * self._pose_evidence
-                evidence += _POSE_TRUST * heard[0][0].fit.pose_evidence
-                self._pose_evidence = np.maximum(evidence - evidence.max(), -10)
+        found, fix = heard[0]
+        if fix.confirmed and math.dist(fix.position_m, self._surveyed_m) > APART_M:
+            self._surveyed_m = fix.position_m
+            evidence = _POSE_MEMORY * self._pose_evidence + _POSE_TRUST * found.fit.pose_evidence
+            self._pose_evidence = np.maximum(evidence - evidence.max(), -10)
+
+
+def _spread(weights: Floats) -> float:
+    """The number of equal weights that would be as even as these.
+
+    >>> _spread(np.array([0.0, 3, 3, 0]))
+    2.0
+    """
+    return float(weights.sum() ** 2 / (weights @ weights))

@@ -1,7 +1,6 @@
 """The sound behind one location, and what is left of it once a source is taken out."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -25,7 +24,7 @@ class _Slice:
 
     end_s: float
     spectra: Complexes  # (n_frames, n_mics, n_freqs)
-    correlations: Floats  # (n_pairs, n_lags)
+    cross: Complexes  # (n_pairs, n_freqs)
     energy: float
 
 
@@ -59,8 +58,9 @@ class Window:
                 self._comparable = self._same_node | both
                 self.scale((self._geometry.node_of_mic != node).astype(np.float32))
         spectra = self._correlator.spectra(step)
+        cross = self._correlator.cross_spectra(spectra)
         energy = float(np.vdot(spectra, spectra).real)
-        self._slices.append(_Slice(step.end_s, spectra, self._correlate([spectra]), energy))
+        self._slices.append(_Slice(step.end_s, spectra, cross, energy))
         if len(self._slices) > _MOST_SLICES:
             ends_s = np.array([s.end_s for s in self._slices])
             worth = (ends_s[2:] - ends_s[:-2]) * [s.energy for s in self._slices[1:-1]]
@@ -70,7 +70,7 @@ class Window:
         """Multiply what each microphone has heard so far, to invert it or to forget it."""
         for part in self._slices:
             part.spectra *= gains[:, None]
-            part.correlations *= (gains[self._pairs.first] * gains[self._pairs.second])[:, None]
+            part.cross *= (gains[self._pairs.first] * gains[self._pairs.second])[:, None]
 
     @property
     def frame_times_s(self) -> Floats:
@@ -80,17 +80,18 @@ class Window:
 
     def correlations(self) -> Floats:
         """``(n_pairs, n_lags)`` of the whole window."""
-        total = self._slices[0].correlations.copy()
+        total = self._slices[0].cross.copy()
         for part in self._slices[1:]:
-            total += part.correlations
-        return total
+            total += part.cross
+        return self._correlate(total)
 
     def residual(self, free: Floats) -> Floats:
         """The correlations with each cell's amplitude scaled by ``free`` ``(n_frames, 32)``."""
         width = self._slices[0].spectra.shape[-1] // _BANDS
         gains = free.astype(np.complex64)[:, None].repeat(width, axis=-1)
         masks = gains.reshape(len(self._slices), -1, *gains.shape[1:])
-        return self._correlate(s.spectra * m for s, m in zip(self._slices, masks, strict=True))
+        kept = (part.spectra * mask for part, mask in zip(self._slices, masks, strict=True))
+        return self._correlate(self._correlator.cross_spectra(chain.from_iterable(kept)))
 
     def coherence(self, times: Floats, heard: Bools) -> tuple[Floats, Floats]:
         """How much of each cell of time and frequency came with these arrival times.
@@ -125,10 +126,9 @@ class Window:
         nodes = self._geometry.node_of_mic[heard]
         return np.eye(len(heard), dtype=np.float32)[heard], _members(nodes, np.unique(nodes))
 
-    def _correlate(self, spectra: Iterable[Complexes]) -> Floats:
-        correlations = self._correlator.correlations(chain.from_iterable(spectra))
-        correlations[~self._comparable] = 0
-        return correlations
+    def _correlate(self, cross: Complexes) -> Floats:
+        cross[~self._comparable] = 0
+        return self._correlator.correlations(cross)
 
 
 def _members(labels: Ints, groups: Ints) -> Floats:
