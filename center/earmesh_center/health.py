@@ -1,6 +1,7 @@
 """Judges every microphone and node, step by step; `docs/health.md` has the rules."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from earmesh_center.clock.base import ClockMap
-from earmesh_center.geometry import Geometry, distances_m
+from earmesh_center.geometry import ARRAY_SIZE_M, Geometry, distances_m
 from earmesh_center.joiner import STALE_S
 from earmesh_center.model import Feed
 from earmesh_protocol.arrays import Bools, Floats
@@ -22,13 +23,12 @@ from earmesh_protocol.status import MicState, MicStatus, NodeState, NodeStatus
 log = logging.getLogger(__name__)
 
 _SILENCE_DB = -127.0
-_CLOSE_M = 0.35  # microphones this near each other hear the same sound about as loud
 _WEAK_DB = 30.0
-_WEAK_APART_DB = 40.0  # a talker beside one microphone, or another gain, explains up to this
+_APART_DB = 40.0  # a talker beside one microphone, or another gain, explains up to this
 _LOUD_DB = 10.0
-_STEADY_DB = 2.0
+_STEADY_DB, _CHANGE_DB = 2.0, 6.0
 _CLIPPED_SHARE = 0.02
-_COHERENT_Z = 5.0
+_COHERENT = 0.25  # unrelated sketches reach 0.15
 _PAROLE_BLOCKS = 40
 _MUTED_BLOCKS = 4
 
@@ -50,6 +50,8 @@ class _Mic:
     fault_db: float = 0.0
     """The level that showed the fault: its own if it is noisy, else that of its peers."""
     good_blocks: int = 0
+    gain_db: float = 0.0
+    """How much louder than its peers it has been while hearing what they heard."""
 
     @property
     def swing_db(self) -> float:
@@ -63,7 +65,7 @@ class _Node:
     state: NodeState = "waiting"
     block: Block | None = None
     decoded: Decoded | None = None
-    heard_s: float = np.inf
+    heard_s: float = math.inf
     zero_blocks: int = 0
     blocks: int = 0
     lost_blocks: int = 0
@@ -76,10 +78,10 @@ class Health:
     """Decides which microphones a step may use, and logs each change of state."""
 
     def __init__(self, site: Site, geometry: Geometry) -> None:
-        self._max_lag = int(_CLOSE_M / geometry.speed_m_s * RATE_HZ) + 1
+        self._max_lag = int(ARRAY_SIZE_M / geometry.speed_m_s * RATE_HZ) + 1
         self._nodes = []
         for node, mics in zip(site.nodes, geometry.mics_of_node, strict=True):
-            close = distances_m(geometry.mics_m[mics], geometry.mics_m[mics]) <= _CLOSE_M
+            close = distances_m(geometry.mics_m[mics], geometry.mics_m[mics]) <= ARRAY_SIZE_M
             np.fill_diagonal(close, False)
             self._nodes.append(_Node(node.name, [_Mic(np.flatnonzero(c).tolist()) for c in close]))
 
@@ -121,15 +123,19 @@ class Health:
         report = []
         for node, clock in zip(self._nodes, clocks, strict=True):
             self._update_state(node, clock, now_s)  # no step comes once every node has stopped
-            mics = [mic for mic in node.mics if mic.levels_db]
+            mics = [
+                MicStatus(level_db=m.levels_db[-1], state="silent" if node.zero_blocks else m.state)
+                for m in node.mics
+                if m.levels_db
+            ]
             report.append(
                 NodeStatus(
                     name=node.name,
                     state=node.state,
-                    mics=tuple(MicStatus(level_db=m.levels_db[-1], state=m.state) for m in mics),
+                    mics=tuple(mics),
                     locked=clock is not None and clock.locked and node.state != "stale",
                     drift_ppm=(clock.rate_hz / RATE_HZ - 1) * 1e6 if clock else 0.0,
-                    clock_sigma_s=clock.sigma_s if clock and clock.sigma_s < np.inf else None,
+                    clock_sigma_s=clock.sigma_s if clock and clock.sigma_s < math.inf else None,
                     blocks=node.blocks,
                     lost_blocks=node.lost_blocks,
                     gaps=node.gaps,
@@ -172,13 +178,16 @@ class Health:
         peers_db = _typical_db(node.mics, room)
         room_clips = 2 * sum(bool(n.block and n.block.clipping) for n in hearing) > len(hearing)
         for channel, mic in enumerate(node.mics):
-            fault = self._fault(node.decoded, channel, mic, peers_db, room)
-            if fault == "ok" and _clips_alone(node.decoded.clipped, channel, room_clips):
-                fault = "clipped"
+            fault: MicState = "clipped"
+            if not _clips_alone(node.decoded.clipped, channel, room_clips):
+                fault = self._fault(node.decoded.sketch, channel, mic, peers_db, room)
+            if fault == "noisy" and mic.state == "clipped":
+                continue  # too much gain makes a microphone loud in the pauses too
             if fault != "ok":
                 mic.fault_db = mic.levels_db[-1] if fault == "noisy" else peers_db
                 mic.good_blocks = 0
-            elif not self._has_recovered(node.decoded, channel, mic, peers_db):
+            elif mic.state != "ok" and not _has_recovered(mic, peers_db):
+                mic.good_blocks += 1
                 continue
             if fault != mic.state:
                 news = "is back" if fault == "ok" else f"is {fault} and is left out"
@@ -186,44 +195,37 @@ class Health:
                 mic.state = fault
 
     def _fault(
-        self, decoded: Decoded, channel: int, mic: _Mic, peers_db: float, room: list[_Mic]
+        self, sketch: Floats | None, channel: int, mic: _Mic, peers_db: float, room: list[_Mic]
     ) -> MicState:
-        """What the level of this block alone says."""
+        """What the level and the sound of this block say."""
         excess_db = mic.levels_db[-1] - peers_db
         if mic.levels_db[-1] < _SILENCE_DB:
             return "silent"
-        if excess_db < -(_WEAK_DB if mic.close else _WEAK_APART_DB):
+        if excess_db < -(_WEAK_DB if mic.close else _APART_DB):
             return "weak"
-        if excess_db < _LOUD_DB:
+        if excess_db < max(_LOUD_DB, mic.gain_db + _CHANGE_DB):
             return "ok"
-        if mic.close and decoded.sketch is not None:
-            return "ok" if self._is_coherent(decoded.sketch, channel, mic) else "noisy"
+        if mic.close and sketch is not None:
+            if _coherence(sketch[channel], sketch[mic.close], self._max_lag) < _COHERENT:
+                return "noisy"
+            mic.gain_db, mic.fault_db = excess_db, math.inf
+            return "ok"
         steady = len(mic.levels_db) > 2 and mic.swing_db <= _STEADY_DB
         room_swing_db = median(peer.swing_db for peer in room) if room else 0.0
-        deaf = room_swing_db > 3 * _STEADY_DB or excess_db > _WEAK_APART_DB
-        return "noisy" if steady and deaf else "ok"
+        return "noisy" if steady and (room_swing_db > _CHANGE_DB or excess_db > _APART_DB) else "ok"
 
-    def _has_recovered(self, decoded: Decoded, channel: int, mic: _Mic, peers_db: float) -> bool:
-        """A pause hides a fault, so only a block like the one that showed it can clear it."""
-        mic.good_blocks += 1
-        if mic.state == "noisy":
-            return mic.levels_db[-1] < mic.fault_db - 3 * _STEADY_DB or (
-                bool(mic.close)
-                and decoded.sketch is not None
-                and mic.levels_db[-1] > mic.fault_db + _STEADY_DB
-                and self._is_coherent(decoded.sketch, channel, mic)
-            )
-        return mic.state == "silent" or peers_db > mic.fault_db or mic.good_blocks > _PAROLE_BLOCKS
 
-    def _is_coherent(self, sketch: Floats, channel: int, mic: _Mic) -> bool:
-        """Whether a microphone hears the same sound as one that is beside it."""
-        spectra = np.fft.rfft(sketch[[channel, *mic.close]])
-        correlation = np.fft.irfft(spectra[1:] * spectra[0].conj())
-        lag = self._max_lag
-        correlation = np.abs(np.roll(correlation, lag, axis=1))
-        # All microphones share the sketch's mask, so chance is greatest near lag 0.
-        chance = 1.48 * np.median(correlation[:, 2 * lag : 8 * lag])
-        return bool(correlation[:, : 2 * lag].max() >= _COHERENT_Z * chance)
+def _has_recovered(mic: _Mic, peers_db: float) -> bool:
+    """A pause hides a fault, so only a block as loud as the one that showed it can clear it."""
+    if mic.state == "noisy":
+        return mic.levels_db[-1] < mic.fault_db - _CHANGE_DB
+    return mic.state == "silent" or peers_db > mic.fault_db or mic.good_blocks >= _PAROLE_BLOCKS
+
+
+def _coherence(wave: Floats, others: Floats, max_lag: int) -> float:
+    """The highest correlation coefficient between a wave and others ``(n, n_samples)``."""
+    peak = max(np.abs(np.correlate(other, wave[max_lag:-max_lag])).max() for other in others)
+    return float(peak / (wave @ wave + 1e-9))  # a node's sketches all have the same energy
 
 
 def _typical_db(mics: list[_Mic], room: list[_Mic]) -> float:

@@ -64,7 +64,9 @@ class _Track:
     """Only while it moves."""
 
     def add(self, sample: _Sample) -> None:
-        kept = [s for s in self.samples if _SAME_SOUND_S < abs(sample.time_s - s.time_s) < _HISTORY_S]
+        kept = [
+            s for s in self.samples if _SAME_SOUND_S < abs(sample.time_s - s.time_s) < _HISTORY_S
+        ]
         self.samples = samples = sorted([*kept, sample])
         self.is_still, self.heading = False, None
         for index in range(len(samples) - 1, 0, -1):

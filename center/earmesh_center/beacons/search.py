@@ -103,7 +103,7 @@ class Search:
         for array, onset in zip(arrays, onsets, strict=True):
             lags = np.clip(starts + array.delays, 0, self._length - 1)
             scores += self._widen(onset).take(lags + array.beam_of_point * self._length)
-        best = scores.argmax(axis=0), np.arange(scores.shape[1])
+        best = scores.argmax(axis=0), np.arange(len(self.points_m))
         # Where one array hears far better than the rest, the source is more likely near it.
         shares = profiles.max(axis=1) / (profiles.max(axis=1).sum() + 1e-9) - 1 / len(arrays)
         nearness = shares @ np.array([array.nearness for array in arrays])
