@@ -6,8 +6,6 @@ import numpy as np
 
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.images import ImageModel
-from earmesh_center.model import Arrivals
-from earmesh_center.timing.fit import fit_position
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Site
@@ -45,10 +43,11 @@ def advise(site: Site) -> Advice:
     shares = np.stack(np.meshgrid(steps, steps, [0.5], indexing="ij"), axis=-1)[:, :, 0]
     points_m = low_m + shares * (high_m - low_m)
     cells_m = geometry.cell_centres_m(site.area.cell).reshape(-1, 3)
-    nearest = distances_m(cells_m, geometry.bounds_m.mean(axis=0, keepdims=True))[:, 0].argsort()
-    cells_m = cells_m[nearest[np.argsort(geometry.is_excluded(cells_m[nearest]), kind="stable")]]
-    n_cells = max(1, min(_MAX_CELLS, int((~geometry.is_excluded(cells_m)).sum())))
-    pairs = coherences(site, cells_m[:n_cells])
+    off_centre_m = np.linalg.norm(cells_m - (low_m + high_m) / 2, axis=1)
+    excluded = geometry.is_excluded(cells_m)
+    n_cells = int(np.clip((~excluded).sum(), 1, _MAX_CELLS))
+    cells_m = cells_m[np.lexsort((off_centre_m, excluded))[:n_cells]]
+    pairs = coherences(site, cells_m)
     return Advice(
         error_m=expected_error_m(geometry, points_m, locked=True),
         unlocked_error_m=expected_error_m(geometry, points_m, locked=False),
@@ -59,16 +58,20 @@ def advise(site: Site) -> Advice:
 
 
 def expected_error_m(geometry: Geometry, points_m: Floats, *, locked: bool) -> Floats:
-    """The spread that the timing model's fit gives a talker at each point ``(..., 3)``."""
-    clock_sigma_s = np.full(geometry.n_nodes, 0.0 if locked else np.inf)
-    error_m = np.full(points_m.shape[:-1], np.nan)
-    for index in map(tuple, np.argwhere(~geometry.is_excluded(points_m))):
-        ranges_m = distances_m(points_m[index], geometry.mics_m)
-        noise_m = RANGE_NOISE_M + RANGE_NOISE_PER_M * ranges_m
-        arrivals = Arrivals(ranges_m / geometry.speed_m_s, noise_m / geometry.speed_m_s)
-        fit = fit_position(geometry, arrivals, points_m[index], clock_sigma_s)
-        error_m[index] = np.sqrt(fit.covariance_m2.trace())
-    return error_m
+    """The Cramér-Rao bound on the RMS error at each point ``(..., 3)``; NaN where excluded.
+
+    Ranges can be compared only on one clock, so each clock's mean direction tells nothing.
+    """
+    ranges_m = distances_m(points_m, geometry.mics_m)[..., None] + 1e-9
+    directions = ((points_m[..., None, :] - geometry.mics_m) / ranges_m)[..., geometry.searched]
+    weights = (RANGE_NOISE_M + RANGE_NOISE_PER_M * ranges_m) ** -2
+    information = np.diag(12 / np.ptp(geometry.bounds_m, axis=0)[geometry.searched] ** 2)
+    for mics in [slice(None)] if locked else geometry.mics_of_node:
+        own, weight = directions[..., mics, :], weights[..., mics, :]
+        own = own - (own * weight).sum(axis=-2, keepdims=True) / weight.sum(axis=-2, keepdims=True)
+        information = information + (own * weight).mT @ own
+    error_m = np.sqrt(np.linalg.trace(np.linalg.inv(information)))
+    return np.where(geometry.is_excluded(points_m), np.nan, error_m)
 
 
 def coherences(site: Site, cells_m: Floats) -> Floats:

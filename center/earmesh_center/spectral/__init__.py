@@ -1,0 +1,1 @@
+"""Many talkers from few microphones: the spatio-spectral model of Asaei et al. (2014)."""
