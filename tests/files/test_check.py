@@ -4,7 +4,6 @@ import pytest
 from click.testing import CliRunner
 
 from earmesh.cli import main
-from earmesh_center import adviser
 
 AREA = {"x": [0, 4], "y": [0, 4], "z": 1}
 CORNERS = [(0, 0, 1), (4, 0, 1), (4, 4, 1), (0, 4, 1)]
@@ -19,9 +18,7 @@ def singles(*places_m):
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch):
-    monkeypatch.setattr(adviser, "_MAP_POINTS", 8)
-
+def check(tmp_path):
     def run(site, *options):
         (tmp_path / "site.yaml").write_text(json.dumps(site))
         arguments = ["check", str(tmp_path / "site.yaml"), *map(str, options)]
