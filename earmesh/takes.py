@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from earmesh_center.clock.base import SharedClock
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
+from earmesh_center.state import StateFile
 from earmesh_node.audiofile import MAX_RATE_HZ, MIN_RATE_HZ, AudioFile
 from earmesh_node.frontend import Frontend
 from earmesh_protocol.arrays import Floats
@@ -75,15 +76,20 @@ def locate_file(
     site: Site,
     path: str | Path,
     options: Options | None = None,
+    *,
     progress: Callable[[float], None] = lambda seconds: None,
+    state: StateFile | None = None,
 ) -> Iterator[Location]:
     """The locations in a sound file, as it is read. Memory does not grow with its length.
 
-    ``progress`` is told the length of each piece that has been worked through.
+    ``progress`` is told the length of each piece that has been worked through. With a
+    ``state``, the take starts from what was learned before, and adds to it.
     """
     with AudioFile(path) as file:
         check_channels(site, file.n_channels, path)
         take = Take(site, file.rate_hz, options or Options())
+        if state:
+            take.pipeline.models.restore(state.load())
         name = os.fsencode(path).decode(errors="replace")
 
         def chunks() -> Iterator[Floats]:
@@ -93,6 +99,8 @@ def locate_file(
 
         for location in take.run(chunks()):
             yield location.model_copy(update={"file": name})
+        if state:
+            state.save(take.pipeline.models.state())
 
 
 def _floats(samples: np.ndarray) -> Floats:

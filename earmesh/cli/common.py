@@ -15,12 +15,29 @@ from earmesh_protocol.errors import InputError
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SHORTEST_REFERENCE_S = 0.004
 
+node_option = click.option(
+    "--node", "nodes", metavar="NAME=FILE", multiple=True, help="One node's own recording."
+)
+
 
 def _window(text: str) -> float | None:
     try:
         return None if text.lower() == "all" else float(text)
     except ValueError:
         raise InputError(f"--window: {text!r} is neither a number of seconds nor 'all'") from None
+
+
+def node_files(assignments: tuple[str, ...]) -> dict[str, Path]:
+    """Each node's file, from ``NAME=FILE``."""
+    paths: dict[str, Path] = {}
+    for assignment in assignments:
+        name, _, path = assignment.partition("=")
+        if not (name and path):
+            raise InputError(f"--node {assignment}: write it as NAME=FILE")
+        if name in paths:
+            raise InputError(f"--node {assignment}: node {name!r} already has {paths[name]}")
+        paths[name] = Path(path).expanduser()
+    return paths
 
 
 def read_references(paths: tuple[Path, ...]) -> dict[str, Floats]:

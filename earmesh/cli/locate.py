@@ -5,39 +5,65 @@ from pathlib import Path
 
 import click
 
-from earmesh.cli.common import FILE, pipeline_options
+from earmesh.cli.common import FILE, node_files, node_option, pipeline_options
 from earmesh.cli.output import output_options, printer, progress
 from earmesh.takes import check_channels, locate_file
 from earmesh_center.options import Options
+from earmesh_center.state import StateFile
 from earmesh_node.audiofile import AudioFile
 from earmesh_protocol.messages import Location
 from earmesh_protocol.site import Site
 from earmesh_protocol.sitefile import load_site
 
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
 
 @click.command()
 @click.argument("site_path", metavar="SITE", type=FILE)
 @click.argument("takes", metavar="[FILE]...", nargs=-1, type=click.Path(dir_okay=False))
+@node_option
+@click.option("--zone", help="Which of the site's zones was recorded.")
 @pipeline_options
+@click.option("--state", type=_FOLDER, help="Start from what was learned here, and add to it.")
+@click.option("--separate", type=_FOLDER, help="Write each source's sound here, as a WAV file.")
 @output_options
 def command(
     site_path: Path,
     takes: tuple[str, ...],
+    nodes: tuple[str, ...],
+    zone: str | None,
     options: Options,
+    state: Path | None,
+    separate: Path | None,
     csv_path: Path | None,
     plot_path: Path | None,
 ) -> None:
     """Locate the sources in recordings.
 
-    Each FILE is a separate take on one clock, with all channels in the site's order.
+    Each FILE is a separate take on one clock, with all channels in the site's order. With
+    --node, there is one take of one file a node, each on its own clock.
     """
-    site = load_site(site_path)
+    if bool(takes) == bool(nodes):
+        raise click.UsageError("give either takes as FILE..., or --node NAME=FILE for each node")
+    if nodes and (state or separate):
+        raise click.UsageError("--state and --separate need takes on one clock, not --node")
+    site = load_site(site_path, zone)
+    if nodes:
+        locations = _in_recordings(site, node_files(nodes), options)
+    else:
+        locations = _in_takes(site, takes, options, state and StateFile(site, state), separate)
     with printer(site, csv_path, plot_path) as show:
-        for location in _in_takes(site, takes, options):
+        for location in locations:
             show(location)
 
 
-def _in_takes(site: Site, paths: tuple[str, ...], options: Options) -> Iterator[Location]:
+def _in_takes(
+    site: Site,
+    paths: tuple[str, ...],
+    options: Options,
+    state: StateFile | None,
+    sounds_folder: Path | None,
+) -> Iterator[Location]:
     total_s = 0.0
     for path in paths:  # refuse a bad file now, and not after an hour's work on the others
         with AudioFile(path) as file:
@@ -45,4 +71,27 @@ def _in_takes(site: Site, paths: tuple[str, ...], options: Options) -> Iterator[
             total_s += file.n_samples / file.rate_hz
     with progress("Locating", total_s) as advance:
         for path in paths:
-            yield from locate_file(site, path, options, advance)
+            locations = locate_file(site, path, options, progress=advance, state=state)
+            if sounds_folder is None:
+                yield from locations
+                continue
+            from earmesh.separation import write_sources
+
+            found = list(locations)
+            yield from found
+            solver = options.solver if options.model == "spectral" else "bsbl"
+            write_sources(site, path, found, sounds_folder, solver)
+
+
+def _in_recordings(site: Site, paths: dict[str, Path], options: Options) -> Iterator[Location]:
+    from earmesh.recordings import locate_recordings
+
+    with progress("Locating", 1) as advance:
+        done = 0.0
+
+        def reach(share: float) -> None:
+            nonlocal done
+            advance(share - done)
+            done = share
+
+        yield from locate_recordings(site, paths, options, reach)
