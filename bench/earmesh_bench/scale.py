@@ -1,6 +1,7 @@
 """One center process under the load of many nodes: its CPU, memory, drops and latency."""
 
 import json
+import logging
 import math
 import tempfile
 import time
@@ -45,6 +46,7 @@ class _Sender(NamedTuple):
 @click.option("--seconds", type=click.FloatRange(10), default=30, show_default=True)
 def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float) -> None:
     """Send one center pre-encoded blocks over real sockets, with a walking talker in each room."""
+    logging.getLogger(CenterLink.__module__).setLevel(logging.WARNING)
     rng = np.random.default_rng(1000)
     site = box_site((*size, 3), n_nodes=nodes)
     delays_s, streams = _encode(site, seconds, rng)

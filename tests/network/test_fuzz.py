@@ -9,7 +9,7 @@ from earmesh_protocol.messages import Block, MalformedError, Ping, pack, unpack
 from network.fuzz import VALID, feed
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
-EDGES = [-(2**63), -(2**62), -1, 0, 1, 4096, 2**47, 2**48 - 4096, 2**62, 2**64 - 1]
+EDGES = [-(2**63), -(2**62), -1, 0, 1, 4096, 2**36 - 1, 2**48 - 1, 2**62, 2**64 - 1]
 integers = st.sampled_from(EDGES) | st.integers(-(2**63), 2**64 - 1)
 values = st.recursive(
     st.none() | st.booleans() | integers | st.floats() | st.text() | st.binary(),
@@ -35,7 +35,7 @@ def test_any_bytes_give_a_message_or_a_reason(data):
 def damaged_fields(draw):
     """A valid block's fields, with a few replaced: by anything, or by the like of themselves."""
     changes = {}
-    for key in draw(st.sets(st.sampled_from([*"vnbqilcfsxtegd"]), min_size=1, max_size=3)):
+    for key in draw(st.sets(st.sampled_from([*"vnbqlcfsxtegd"]), min_size=1, max_size=3)):
         like = st.tuples(integers, integers, integers) if key == "e" else integers
         if isinstance(FIELDS.get(key), bytes):
             size = len(FIELDS[key])

@@ -32,7 +32,10 @@ TICK_S = 0.1
 STATUS_S = 1.0
 SAVE_S = 60.0
 MAX_WAIT_S = 1.0
-"""A block that has waited this long for its turn is dropped, which bounds lag and memory."""
+"""Once a block has waited this long for its turn, all that wait are dropped.
+
+That bounds lag and memory, and what is still served comes in whole steps.
+"""
 
 logger = logging.getLogger(__name__)
 
@@ -138,10 +141,9 @@ class Center:
                     chore.work()
             # The socket is read between any two blocks, so that arrivals are stamped promptly.
             self._waiting += self._inlet.receive(0 if self._waiting else TICK_S)
-            oldest_ns = time.monotonic_ns() - MAX_WAIT_S * 1e9
-            while self._waiting and self._waiting[0].center_time_ns < oldest_ns:
-                self._waiting.popleft()
-                self._drops["center too slow"] += 1
+            if self._lag_ns() > MAX_WAIT_S * 1e9:
+                self._drops["center too slow"] += len(self._waiting)
+                self._waiting.clear()
             if self._waiting:
                 self._push(self._waiting.popleft())
 
@@ -156,6 +158,9 @@ class Center:
             finally:
                 stop.set()
                 served.result()
+
+    def _lag_ns(self) -> int:
+        return time.monotonic_ns() - self._waiting[0].center_time_ns if self._waiting else 0
 
     def _push(self, arrival: Arrival) -> None:
         block = arrival.block
@@ -177,11 +182,10 @@ class Center:
             logger.warning("node %r %s", node, advice)
 
     def _tick(self) -> None:
-        now_ns, wall_ns = time.monotonic_ns(), time.time_ns()
-        # No deadline may fall on a block that has arrived and only waits for its turn.
-        lag_ns = now_ns - self._waiting[0].center_time_ns if self._waiting else 0
+        lag_ns = self._lag_ns()  # no deadline may fall on a block that only waits for its turn
+        now_ns, wall_ns = time.monotonic_ns() - lag_ns, time.time_ns() - lag_ns
         for pipeline in self.pipelines:
-            self._publish(pipeline, self._feeder.tick(pipeline, now_ns - lag_ns, wall_ns - lag_ns))
+            self._publish(pipeline, self._feeder.tick(pipeline, now_ns, wall_ns))
         self._gate.refresh()
         for door in (self._inlet, *self._outlets):
             door.check()
@@ -205,8 +209,7 @@ class Center:
 
 
 def _pipeline(site: Site, options: Options) -> Pipeline:
-    names = [node.name for node in site.nodes]
-    return Pipeline(site, options, LiveClocks(Geometry.of(site), names))
+    return Pipeline(site, options, LiveClocks(Geometry.of(site)))
 
 
 def _page(sites: Sequence[Site], address: str, token: str | None) -> Page:
