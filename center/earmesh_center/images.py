@@ -1,8 +1,8 @@
 """The image model of a box room, from many points to the microphones at once.
 
-pyroomacoustics lists the images of one point. An image is that point mirrored and shifted, and
-paths are reciprocal, so the one list gives the images of every microphone, and those serve every
-cell of a dictionary.
+Paths are reciprocal, so the images of a few microphones serve every cell of a dictionary. They are
+those of pyroomacoustics, which the tests compare with. It is not called here, because importing it
+takes a second and opens every sound device of the host.
 """
 
 import math
@@ -39,26 +39,16 @@ class ImageModel:
         The walls absorb evenly, as Sabine's formula asks for the room's RT60. No room, or an
         RT60 that is shorter than any walls could give, is the free field.
         """
-        free_field = cls(mics_m[:, None], np.ones(1), speed_m_s)
-        if room is None or not room.rt60:
-            return free_field
-        import pyroomacoustics as pra  # takes a second, so only when there are walls
-
-        try:
-            absorption, order = pra.inverse_sabine(room.rt60, room.size, speed_m_s)
-        except ValueError:
-            return free_field
-        loss_db = -10 * math.log10(max(1 - absorption, 1e-9))
-        order = min(order, math.ceil(depth_db / loss_db), MAX_ORDER)
-        centre_m = np.array(room.size) / 2
-        box = pra.ShoeBox(room.size, materials=pra.Material(absorption), max_order=order)
-        box.add_source(centre_m)
-        box.add_microphone(centre_m / 2)
-        box.image_source_model()
-        (source,) = box.sources
-        mirrors = 1 - 2 * (source.orders_xyz.T % 2)
-        images_m = source.images.T + mirrors * (mics_m[:, None] - centre_m)
-        return cls(images_m, source.damping[0], speed_m_s)
+        size_m, rt60_s = (np.array(room.size), room.rt60) if room else (np.ones(3), 0.0)
+        shortest_s = 12 * math.log(10) / (speed_m_s * (1 / size_m).sum())
+        if rt60_s <= shortest_s:
+            return cls(mics_m[:, None], np.ones(1), speed_m_s)
+        reflected = 1 - shortest_s / rt60_s
+        order = min(math.ceil(depth_db / (-10 * math.log10(reflected))), MAX_ORDER)
+        rooms = np.indices((2 * order + 1,) * 3).reshape(3, -1).T - order
+        rooms = rooms[np.abs(rooms).sum(axis=1) <= order]
+        images_m = (rooms + 0.5) * size_m + (1 - 2 * (rooms % 2)) * (mics_m[:, None] - size_m / 2)
+        return cls(images_m, reflected ** (np.abs(rooms).sum(axis=1) / 2), speed_m_s)
 
     def spectra(self, points_m: Floats, n_fft: int, n_freqs: int | None = None) -> Complexes:
         """Green's functions: the sum of ``gain / d * exp(-2πi f d / c)`` over the images.

@@ -71,12 +71,12 @@ class Models:
         beacons = self._beacons.locate() if self._beacons else []
         named = {fix.name: fix for fix in beacons}
         if self._options.model == "fingerprint":
-            fixes = self._merge(self._from_fingerprints(named), [])
+            fixes = self._merge(self._from_fingerprints(named), [], self._options.n_sources)
         else:
             named.update((fix.name, fix) for fix in self._stand_ins(named))
-            fixes = self._merge(list(named.values()), others)
+            fixes = self._merge(list(named.values()), others, self._options.n_sources)
         if self._is_teaching:
-            self._learn_from(self._merge(beacons, others))
+            self._learn_from(beacons, others)
         return fixes
 
     def teach(self, position_m: Floats) -> list[str]:
@@ -128,10 +128,10 @@ class Models:
         parts = {"timing": self.timing, **{m.key: m for m in self._fingerprints.values()}}
         return {f"{site_digest(self._site)}/{key}/": m for key, m in parts.items() if m}
 
-    def _merge(self, named: list[Fix], others: list[Fix]) -> list[Fix]:
+    def _merge(self, named: list[Fix], others: list[Fix], n_sources: int | None) -> list[Fix]:
         from earmesh_center.beacons.model import merge
 
-        return merge(sorted(named, key=lambda f: -f.strength), others, self._options.n_sources)
+        return merge(sorted(named, key=lambda f: -f.strength), others, n_sources)
 
     def _from_fingerprints(self, beacons: dict[str | None, Fix]) -> list[Fix]:
         return [
@@ -152,12 +152,14 @@ class Models:
                 fixes += [_with_arrivals(fix, beacon) for fix in surer]
         return fixes
 
-    def _learn_from(self, fixes: list[Fix]) -> None:
+    def _learn_from(self, beacons: list[Fix], others: list[Fix]) -> None:
         """Teach each window in which one reference sounded alone, from one confirmed place."""
-        if len(fixes) != 1 or not fixes[0].confirmed or fixes[0].name not in self._fingerprints:
+        is_alone = len(beacons) == 1 and len(self._merge(beacons, others, None)) == 1
+        sure = [fix for fix in beacons + others if fix.confirmed]
+        if not is_alone or not sure or beacons[0].name not in self._fingerprints:
             self._still = []
             return
-        (fix,) = fixes
+        fix = replace(sure[0], name=beacons[0].name)
         self._still = [
             earlier
             for earlier in self._still

@@ -14,7 +14,7 @@ import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
 from earmesh_center.fingerprint.grid import Grid
-from earmesh_center.geometry import Geometry
+from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.images import ImageModel
 from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.codec.feature import FRAME_SAMPLES
@@ -36,6 +36,8 @@ _N_BINS = FRAME_SAMPLES // 2
 _OVERLAP = 0.4  # 0 if signal and noise shared every bin, 2 if they shared none
 _DCT_PEAK = 0.78  # the largest DCT magnitude of a tone over the 8-norm of its spectrum
 _DCT_MEAN = 2 / math.pi  # the mean of a cosine's magnitude
+_TYPICAL_RT60_S = 0.35
+_TYPICAL_RADIUS_M = 0.7  # where echoes are as loud as the direct sound
 _DEPTH_DB = 25.0
 _LOWEST_HZ = 10.0  # images pile up at 0 Hz, which no real room or microphone holds
 _CHUNK_POINTS = 16
@@ -79,42 +81,67 @@ def low_frames(reference: Floats, grid: Grid) -> int:
 def build_atoms(
     room: Room | None, grid: Grid, reference: Floats, progress: Callable[[float], None]
 ) -> Atoms:
-    """Image-model atoms, or free-field ones (equation 2) without a room.
-
-    Above the grid's top frequency, every atom gets the average of a few points, at its own level.
-    """
-    geometry, points_m = grid.geometry, grid.points_m
-    sample_m = points_m[np.random.default_rng(0).choice(len(points_m), _SAMPLED_POINTS)]
-    responses_at = _Responses(room, geometry, sample_m)
-    kernels = _kernels(reference, responses_at.n_lags)
-    n_low = _n_low_bins(grid)
-
-    responses = responses_at(sample_m, _N_BINS) / _level(responses_at(sample_m, n_low))
-    high = _frames(kernels, responses, n_low, _N_BINS)
-    high_peak, high_sum = np.median(high[0], axis=1)[:, None], high[1].mean(axis=1)[:, None]
-    wild = _frames(kernels, responses, 0, _RUMBLE_BINS)[0] + high[0]
-    tame = _frames(kernels, responses, _RUMBLE_BINS, n_low)[0]
-    erratic = (1 / (1 + (tame / wild) ** (1 / 4))).mean(axis=1)
-
-    n_rows, n_mics = kernels.shape[1], len(geometry.mics_m)
-    peak, mean = np.empty((2, n_rows, n_mics, len(points_m)), np.float32)
-    for first in range(0, len(points_m), _CHUNK_POINTS):
-        chunk = slice(first, first + _CHUNK_POINTS)
-        responses = responses_at(points_m[chunk], n_low)
-        level = _level(responses)
-        eighth, total = _frames(kernels, responses / level, 0, n_low)
-        peaks = _DCT_PEAK * level * (eighth + high_peak) ** (1 / 8)
-        means = _DCT_MEAN * level * (total + high_sum) / _N_BINS
-        peak[..., chunk] = peaks.reshape(n_rows, n_mics, -1)
-        mean[..., chunk] = means.reshape(n_rows, n_mics, -1)
-        progress(first / len(points_m))
+    """Image-model atoms, or without a room free-field ones with a typical room's average echo."""
+    geometry = grid.geometry
+    kernels = _kernels(reference, _count_lags(room.rt60 if room else _TYPICAL_RT60_S))
+    echoes = _typical_echoes(kernels.shape[-1])
+    if room is None:
+        direct, echo = (
+_from_sums(_sums(kernels, responses, 0, _N_BINS)) for responses in (np.ones_like(echoes[:, :1]), echoes))
+        distance_m = distances_m(grid.points_m, geometry.mics_m).T.clip(grid.spacing_m / 2)
+        near = (1 / distance_m).astype(np.float32)
+        peak, mean = np.hypot(direct[..., None] * near, echo.mean(axis=-1)[..., None, None])
+    else:
+        peak, mean = _in_room(room, grid, kernels, progress)
 
     # With each node's loudness taken out, its noise level can be measured before its place.
     gain = np.array([np.sqrt(peak[:, mics]).mean(axis=(0, 1)) for mics in geometry.mics_of_node])
     gain = np.maximum(gain, 1e-6) ** 2
     peak /= gain[geometry.node_of_mic]
     mean /= gain[geometry.node_of_mic]
-    return Atoms(peak, mean, np.log(gain), erratic)
+    tame = _sums(kernels, echoes, _RUMBLE_BINS, _n_low_bins(grid))[0]
+    wild = _sums(kernels, echoes, 0, _RUMBLE_BINS)[0]
+    wild += _sums(kernels, echoes, _n_low_bins(grid), _N_BINS)[0]
+    return Atoms(peak, mean, np.log(gain), (1 / (1 + (tame / wild) ** (1 / 4))).mean(axis=1))
+
+
+def _in_room(
+    room: Room, grid: Grid, kernels: Complexes, progress: Callable[[float], None]
+) -> Floats:
+    """``(2, n_rows, n_mics, n_points)``: peak and mean magnitudes from the image model.
+
+    Above the grid's top frequency, every atom gets the average of a few points, at its own level.
+    """
+    points_m, n_low, (_, n_rows, n_lags) = grid.points_m, _n_low_bins(grid), kernels.shape
+    sample_m = points_m[np.random.default_rng(0).choice(len(points_m), _SAMPLED_POINTS)]
+    responses_at = _Responses(room, grid.geometry, n_lags, sample_m)
+    responses = responses_at(sample_m, _N_BINS) / _level(responses_at(sample_m, n_low))
+    high = np.median(_sums(kernels, responses, n_low, _N_BINS), axis=-1, keepdims=True)
+    magnitudes = np.empty((2, n_rows, len(grid.geometry.mics_m), len(points_m)), np.float32)
+    for first in range(0, len(points_m), _CHUNK_POINTS):
+        chunk = slice(first, first + _CHUNK_POINTS)
+        responses = responses_at(points_m[chunk], n_low)
+        level = _level(responses)
+        values = level * _from_sums(_sums(kernels, responses / level, 0, n_low) + high)
+        magnitudes[..., chunk] = values.reshape(*magnitudes.shape[:3], -1)
+        progress(first / len(points_m))
+    return magnitudes
+
+
+def _count_lags(rt60_s: float) -> int:
+    """Rows enough for the echoes that `_DEPTH_DB` lets through; a multiple of 8."""
+    echo_rows = min(rt60_s * RATE_HZ / HOP * _DEPTH_DB / 45, 40)
+    return 8 * math.ceil((echo_rows + _EARLY_LAGS + 2) / 8)
+
+
+def _typical_echoes(n_lags: int) -> Complexes:
+    """Random diffuse echoes without a direct sound, laid out as `_Responses` gives them."""
+    time_s = np.arange((n_lags - _EARLY_LAGS - 2) * HOP)[:, None] / RATE_HZ
+    envelope = 10 ** (-3 * time_s / _TYPICAL_RT60_S)
+    envelope /= np.linalg.norm(envelope) * _TYPICAL_RADIUS_M
+    echoes = envelope * np.random.default_rng(0).standard_normal((len(envelope), 32))
+    spectra = scipy.fft.fft(echoes.astype(np.float32), n_lags * HOP, axis=0)
+    return np.roll(spectra, n_lags // 2, axis=0)
 
 
 def _n_low_bins(grid: Grid) -> int:
@@ -144,31 +171,29 @@ def _kernels(reference: Floats, n_lags: int) -> Complexes:
 class _Responses:
     """A room's transfer functions, as `_kernels` wants them."""
 
-    def __init__(self, room: Room | None, geometry: Geometry, sample_m: Floats) -> None:
-        self._geometry = geometry
-        echo_rows = (room.rt60 if room else 0) * RATE_HZ / HOP * _DEPTH_DB / 45
-        self.n_lags = 8 * math.ceil((min(echo_rows, 40) + _EARLY_LAGS + 2) / 8)
-        self._n_fft = self.n_lags * HOP
+    def __init__(self, room: Room, geometry: Geometry, n_lags: int, sample_m: Floats) -> None:
+        self._geometry, self._n_lags = geometry, n_lags
+        self._n_fft = self._n_lags * HOP
         self._images, every = (
             ImageModel.of(room, geometry.mics_m, speed_m_s=geometry.speed_m_s, depth_db=depth_db)
             for depth_db in (_DEPTH_DB, 4 * _DEPTH_DB)
         )
         # Faint images matter only as rumble, where they add up in phase, alike at every place.
-        size = (sample_m, self._n_fft, self.n_lags)
+        size = (sample_m, self._n_fft, self._n_lags)
         self._rumble = (every.spectra(*size) - self._images.spectra(*size)).mean(axis=(0, 1))
 
     def __call__(self, points_m: Floats, n_bins: int) -> Complexes:
         """``(n_freqs, n_mics * n_points)``, from two bins below 0 Hz, without the direct delay."""
-        n_freqs = (n_bins + 2) * self.n_lags // 4
+        n_freqs = (n_bins + 2) * self._n_lags // 4
         hz = np.arange(n_freqs, dtype=np.float32)[:, None, None] * RATE_HZ / self._n_fft
         spectra = self._images.spectra(points_m, self._n_fft, n_freqs)
-        spectra[..., : self.n_lags] += self._rumble
+        spectra[..., : self._n_lags] += self._rumble
         phase = 2 * np.pi * hz * self._geometry.travel_time_s(points_m).T.astype(np.float32)
         high_pass = hz**4 / (hz**4 + _LOWEST_HZ**4)
         spectra = (spectra.T * (np.cos(phase) + 1j * np.sin(phase)) * high_pass).reshape(
             n_freqs, -1
         )
-        return np.concatenate([spectra[self.n_lags // 2 : 0 : -1].conj(), spectra])
+        return np.concatenate([spectra[self._n_lags // 2 : 0 : -1].conj(), spectra])
 
 
 def _level(responses: Complexes) -> Floats:
@@ -176,7 +201,7 @@ def _level(responses: Complexes) -> Floats:
     return np.sqrt(np.square(np.abs(responses[len(responses) // 3 :])).mean(axis=0))
 
 
-def _frames(kernels: Complexes, responses: Complexes, first: int, end: int) -> Floats:
+def _sums(kernels: Complexes, responses: Complexes, first: int, end: int) -> Floats:
     """``(2, n_rows, n_responses)``: sums over bins of the 8th power and of the magnitude."""
     _, n_rows, n_lags = kernels.shape
     sums = np.zeros((2, n_rows, responses.shape[1]), np.float32)
@@ -188,3 +213,8 @@ def _frames(kernels: Complexes, responses: Complexes, first: int, end: int) -> F
             magnitude *= magnitude
         sums[0] += magnitude
     return sums
+
+
+def _from_sums(sums: Floats) -> Floats:
+    """The expected peak and mean of a frame's DCT magnitudes, from `_sums` over all bins."""
+    return np.stack([_DCT_PEAK * sums[0] ** (1 / 8), _DCT_MEAN * sums[1] / _N_BINS])

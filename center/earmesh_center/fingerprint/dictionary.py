@@ -17,8 +17,9 @@ _PRIORS = np.array([0.05, 0.05, 1.0, 10.0])
 """How hard a run's shift, noise level, noise colour and offset are held, in frames' worth."""
 _LONGEST_MOVE = np.array([1.0, 0.8, 0.4])
 
-_REACH = 1.0  # of a lesson, in grid spacings
-_LOCAL_PRIOR, _LOCAL_MEMORY = 0.7, 30.0  # in lessons
+_REACH = 1.2  # of a lesson, in grid spacings
+_REACH_ROWS = 1.3
+_LOCAL_PRIOR, _LOCAL_MEMORY = 0.4, 8.0  # in lessons
 _SHARED_PRIOR, _SHARED_MEMORY = 3.0, 300.0
 
 
@@ -45,25 +46,32 @@ class Dictionary:
         self.atoms, self.grid = atoms, grid
         self._shared = Correction((*atoms.peak.shape[:2], 1), _SHARED_PRIOR, _SHARED_MEMORY)
         self._local = Correction(atoms.peak.shape, _LOCAL_PRIOR, _LOCAL_MEMORY)
+        self._gain = Correction(atoms.gain.shape, _LOCAL_PRIOR, _LOCAL_MEMORY)
         self._taught = np.zeros(len(grid.points_m), bool)
+
+    @property
+    def gain(self) -> Floats:
+        """``(n_nodes, n_points)``: the log of how loud each node hears each point."""
+        return self.atoms.gain + self._gain.offsets
 
     def expect(self, sighting: Sighting, points: Ints | slice = _EVERY_POINT) -> Floats:
         """``(n, n_points)``: the contrasts that a source at each point would have given."""
         rows = np.clip(sighting.rows, 0, len(self.atoms.peak) - 1.001)
-        whole, mics = rows.astype(int), sighting.mics
+        whole = rows.astype(int)
         share = (rows - whole).astype(np.float32)[:, None]
-        if not isinstance(points, slice):
-            whole, mics = whole[:, None], mics[:, None]
 
         def read(table: Floats, points: Ints | slice) -> Floats:
-            early = table[whole, mics, points]
-            return early + share * (table[whole + 1, mics, points] - early)
+            row, mic = whole, sighting.mics
+            if not isinstance(points, slice):
+                row, mic = row[:, None], mic[:, None]
+            early = table[row, mic, points]
+            return early + share * (table[row + 1, mic, points] - early)
 
         noise = sighting.noise[sighting.runs, None]
         expected = contrast(read(self.atoms.peak, points), read(self.atoms.mean, points), noise)
         if self._taught.any():
             expected += read(self._local.offsets, points)
-            expected += read(self._shared.offsets, 0).reshape(-1, 1)
+            expected += read(self._shared.offsets, _EVERY_POINT)
         return expected
 
     def linearise(self, sighting: Sighting, points: Ints, code: Floats) -> tuple[Floats, ...]:
@@ -94,13 +102,15 @@ class Dictionary:
         return weights, weights * (sighting.contrast - expected), np.vstack([slopes, priors])
 
     def align(self, sighting: Sighting, points: Ints, code: Floats) -> Sighting:
-        """One Gauss-Newton step of each run's shift and noise towards a blend of atoms."""
-        _, residual, slopes = self.linearise(sighting, points, code)
-        pull = residual @ slopes[: len(residual)]
-        moves = np.linalg.solve(slopes.T @ slopes, pull).reshape(-1, 4)[:, :3]
-        moves = moves.clip(-_LONGEST_MOVE, _LONGEST_MOVE)
-        rows = sighting.rows + moves[sighting.runs, 0]
-        return replace(sighting, rows=rows, noise=sighting.noise + moves[:, 1:])
+        """Gauss-Newton steps of each run's shift and noise towards a blend of atoms."""
+        for _ in range(2):
+            _, residual, slopes = self.linearise(sighting, points, code)
+            pull = residual @ slopes[: len(residual)]
+            moves = np.linalg.solve(slopes.T @ slopes, pull).reshape(-1, 4)[:, :3]
+            moves = moves.clip(-_LONGEST_MOVE, _LONGEST_MOVE)
+            rows = sighting.rows + moves[sighting.runs, 0]
+            sighting = replace(sighting, rows=rows, noise=sighting.noise + moves[:, 1:])
+        return sighting
 
     def learn(self, sighting: Sighting, position_m: Floats) -> None:
         """Move the atoms near a known position towards what was heard from there."""
@@ -111,10 +121,13 @@ class Dictionary:
         near = np.flatnonzero(spacings < 2.5 * _REACH)
         closeness = np.exp(-0.5 * (spacings[near] / _REACH) ** 2)
         self._taught[near] = True
+        nodes, runs = np.unique(sighting.nodes, return_index=True)
+        quieter = sighting.noise[runs, 0] + self.gain[nodes[:, None], patch.points] @ blend
+        self._gain.update((nodes[:, None], near), closeness, quieter.mean() - quieter[:, None])
         for run in range(len(sighting.nodes)):  # one at a time, as repeats share their rows
             part = sighting.run(run)
             rows = np.floor(part.rows).astype(int)[:, None] + np.arange(ROWS_PER_FRAME) - 1
-            overlap = np.exp(-0.5 * ((rows - part.rows[:, None]) / 1.3) ** 2)
+            overlap = np.exp(-0.5 * ((rows - part.rows[:, None]) / _REACH_ROWS) ** 2)
             frame, tap = np.nonzero((rows >= 0) & (rows < len(self.atoms.peak)))
             index = rows[frame, tap, None], part.mics[frame, None]
             for correction, points, code in (
@@ -135,6 +148,7 @@ class Dictionary:
             "taught": self._taught.copy(),
             "local": np.array(local, np.float16),
             "shared": np.array([self._shared.offsets, self._shared.weights]),
+            "gain": np.array([self._gain.offsets, self._gain.weights]),
         }
 
     def restore(self, state: State) -> None:
@@ -145,8 +159,10 @@ class Dictionary:
             "taught": self._taught.shape,
             "local": (2, *rows_and_mics, taught.sum()),
             "shared": (2, *rows_and_mics, 1),
+            "gain": (2, *self.atoms.gain.shape),
         }:
             raise DamagedError("the learned fingerprints do not fit this site and reference")
         self._taught = taught.copy()
         self._local.offsets[..., taught], self._local.weights[..., taught] = state["local"]
         self._shared.offsets[:], self._shared.weights[:] = state["shared"]
+        self._gain.offsets[:], self._gain.weights[:] = state["gain"]

@@ -15,8 +15,11 @@ _FIT_WEIGHT = 20.0
 _MAX_STARTS = 3
 _LEVEL_WEIGHT = 2.5
 """A node's loudness over the noise counts as much as this many squared frames."""
-_INDEPENDENT_SHARE = 0.35
-"""Neighbouring frames and microphones err alike, so only this share of them counts."""
+_ALIKE_FRAMES = 2.5
+"""Neighbouring frames and microphones err alike, so this many count as one."""
+_CHANCE_EVIDENCE = 13.0
+"""The log likelihood ratio that the best atom of a wrong dictionary can reach."""
+_WRONG_ROOM_M = 0.15  # how far walls that are a little off move a fix, times the lost trust
 _CHANCE_MISFIT = 0.02
 """Of one frame, from its phase. Any more comes of a wrong dictionary, and does not average out."""
 _FLOOR_SPACINGS = 0.05  # what interpolating between atoms costs
@@ -34,7 +37,7 @@ class Match:
 class Equations:
     """``data ≈ trust * patterns + levels``, less the mean atom and all that is unknown of a run.
 
-    The rooms's pattern may be wrong, so it counts only as far as the data bear it out: the trust
+    The room's pattern may be wrong, so it counts only as far as the data bear it out: the trust
     is fitted, between 0 and 1. Loudness falls with distance in any room.
     """
 
@@ -54,46 +57,60 @@ class Equations:
         return np.maximum(plain - trust * (2 * match - trust * energy), 1e-9), trust
 
 
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    position_m: Floats
+    residual: Floats
+    curvature: Floats  # (3, 3), JᵀJ
+    trust: float
+
+    @property
+    def misfit(self) -> float:
+        return float(self.residual @ self.residual)
+
+
 def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) -> Match:
     grid = dictionary.grid
     equations = centred_equations(dictionary, sighting)
     misfits, trusts = equations.misfits()
     misfits[~grid.allowed] = np.inf
     starts_m = _recover(equations, grid, misfits, trusts[misfits.argmin()], solver)
-    misfit, position_m, curvature = min(
-        (_refine(equations, grid, start_m) for start_m in starts_m), key=lambda fit: fit[0]
+    fit = min((_refine(equations, grid, start_m) for start_m in starts_m), key=lambda f: f.misfit)
+    variance = _variance(equations, fit.residual)
+
+    # Near the best place the posterior is Gaussian, and the grid samples the rest of it. The
+    # dictionary may also be wrong, and then the source is anywhere.
+    offsets_m = grid.points_m - fit.position_m
+    distance_m = np.linalg.norm(offsets_m, axis=1)
+    evidence = (np.median(misfits[grid.allowed]) - fit.misfit) / (2 * variance)
+    doubt = 1 / (1 + np.exp(min(evidence - _CHANCE_EVIDENCE, 50)))
+    odds = np.exp(np.minimum((fit.misfit - misfits) / (2 * variance), 10))
+    odds *= distance_m > grid.spacing_m
+    elsewhere = (1 - doubt) * odds / (odds.sum() + 1) + doubt * grid.allowed / grid.allowed.sum()
+    spread_m2 = (offsets_m.T * elsewhere) @ offsets_m
+    searched = np.diag(grid.geometry.searched)
+    bias_m = np.hypot(_FLOOR_SPACINGS * grid.spacing_m, _WRONG_ROOM_M * (1 - fit.trust))
+    local_m2 = np.linalg.inv(fit.curvature / variance + np.eye(3) / grid.cell_m**2)
+    return Match(
+        position_m=fit.position_m,
+        covariance_m2=spread_m2 + searched @ (local_m2 + np.eye(3) * bias_m**2),
+        strength=float(np.sqrt(2 * max(evidence, 0))),
+        ambiguous=bool(elsewhere[distance_m > 2 * grid.cell_m].sum() > 0.1),
     )
 
-    # Near the best place the posterior is Gaussian; the grid samples the rest of it.
-    n_frames = len(sighting.contrast)
-    n_independent = (
-        _INDEPENDENT_SHARE * n_frames * min(1, _CHANCE_MISFIT * n_frames / misfit) ** 1.5
-    )
-    searched = np.diag(grid.geometry.searched).astype(float)
-    local_m2 = np.linalg.inv(curvature * n_independent / misfit + np.eye(3) / grid.cell_m**2)
-    local_m2 = searched @ local_m2 + searched * (_FLOOR_SPACINGS * grid.spacing_m) ** 2
-    offsets_m = grid.points_m - position_m
-    distance_m = np.linalg.norm(offsets_m, axis=1)
-    best = min(misfit, misfits.min())
-    odds = (best / misfits) ** (n_independent / 2) * (distance_m > grid.spacing_m)
-    spread_m2 = (
-        (offsets_m.T * odds) @ offsets_m / (odds.sum() + (best / misfit) ** (n_independent / 2))
-    )
-    usual = np.median(misfits[grid.allowed])
-    return Match(
-        position_m=position_m,
-        covariance_m2=local_m2 + spread_m2,
-        strength=float(np.sqrt(n_independent * max(np.log(usual / misfit), 0))),
-        ambiguous=bool(odds[distance_m > 2 * grid.cell_m].sum() > 0.1),
-    )
+
+def _variance(equations: Equations, residual: Floats) -> float:
+    """The variance of a frame that tells places apart, raised for the errors that frames share."""
+    telling = np.einsum("np,np->n", equations.patterns, equations.patterns) + 1e-9
+    misfit = max(float(telling @ residual**2 / telling.sum()), _CHANCE_MISFIT / 2)
+    return misfit * _ALIKE_FRAMES * max(misfit / _CHANCE_MISFIT, 1)
 
 
 def centred_equations(dictionary: Dictionary, sighting: Sighting) -> Equations:
     grid, n_frames, n_runs = dictionary.grid, len(sighting.contrast), len(sighting.nodes)
     sample = np.random.default_rng(0).choice(len(grid.points_m), 24)
     evenly = np.full(len(sample), 1 / len(sample))
-    for _ in range(2):
-        sighting = dictionary.align(sighting, sample, evenly)
+    sighting = dictionary.align(sighting, sample, evenly)
     weights, _, slopes = dictionary.linearise(sighting, sample, evenly)
 
     # One more row a run: its noise level is the room's, which is unknown, less the node's gain.
@@ -114,7 +131,7 @@ def centred_equations(dictionary: Dictionary, sighting: Sighting) -> Equations:
     levels[np.arange(-n_runs, 0), sighting.nodes] = -_LEVEL_WEIGHT
     for values in (data, patterns, levels):
         values -= basis @ (basis.T @ values)
-    return Equations(data, patterns, levels, dictionary.atoms.gain)
+    return Equations(data, patterns, levels, dictionary.gain)
 
 
 def _recover(
@@ -142,8 +159,8 @@ def _recover(
     return starts_m or [grid.points_m[misfits.argmin()]]
 
 
-def _refine(equations: Equations, grid: Grid, position_m: Floats) -> tuple[float, Floats, Floats]:
-    """Gauss-Newton steps on interpolated atoms: the misfit, the position and ``JᵀJ``."""
+def _refine(equations: Equations, grid: Grid, position_m: Floats) -> _Fit:
+    """Gauss-Newton steps on interpolated atoms."""
     fits = []
     for _ in range(5):
         patch = grid.patch(position_m)
@@ -154,10 +171,10 @@ def _refine(equations: Equations, grid: Grid, position_m: Floats) -> tuple[float
         trust = np.clip(rest @ pattern[:, 0] / (pattern[:, 0] @ pattern[:, 0] + 1e-9), 0, 1)
         residual, slopes = rest - trust * pattern[:, 0], (trust * pattern + level)[:, 1:]
         curvature = slopes.T @ slopes
-        fits.append((float(residual @ residual) + 1e-9, position_m, curvature))
+        fits.append(_Fit(position_m, residual, curvature, trust))
         move_m = np.linalg.solve(curvature + 1e-6 * np.eye(3), residual @ slopes)
         move_m = move_m.clip(-grid.spacing_m / 2, grid.spacing_m / 2)
         position_m = np.clip(position_m + move_m, *grid.geometry.bounds_m)
         if np.abs(move_m).max() < 1e-3 or grid.geometry.is_excluded(position_m):
             break
-    return min(fits, key=lambda fit: fit[0])
+    return min(fits, key=lambda fit: fit.misfit)
