@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from earmesh_center.model import Fix
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S
 
@@ -9,7 +10,7 @@ LEARNED_S = 20.0
 """A place that has sounded evenly for this long is background."""
 _MOST_S = 2 * LEARNED_S
 _EVEN = 0.7  # share of the window's frames; speech fills under half
-_FADING = 0.1  # seconds lost for each second in which the room is quiet
+_FADING = 0.1  # seconds lost each second
 _RADIUS_M = 0.3
 _MOST_PLACES = 16
 
@@ -19,28 +20,28 @@ class Background:
         self.places: Floats = np.zeros((0, 4))
         """``(n, 4)``: a position, and for how many seconds it has been steady."""
 
-    def holds(self, position_m: Floats, sigma_m: float) -> bool:
-        place = self._nearest(position_m, sigma_m)
+    def holds(self, fix: Fix) -> bool:
+        place = self._nearest(fix)
         return place is not None and self.places[place, 3] >= LEARNED_S
 
-    def hear(self, position_m: Floats, sigma_m: float, fill: float, *, alone: bool) -> None:
+    def hear(self, fix: Fix, fill: float, *, alone: bool) -> None:
         """Count one step of a source that fills this share of its window.
 
         Another source breaks up a steady one, so only a source that is alone can prove uneven.
         """
-        place = self._nearest(position_m, sigma_m)
+        place = self._nearest(fix)
         if place is None:
             if fill > _EVEN:
                 kept = self.places[np.argsort(-self.places[:, 3])[: _MOST_PLACES - 1]]
-                self.places = np.vstack([kept, [*position_m, BLOCK_S]])
+                self.places = np.vstack([kept, [*fix.position_m, BLOCK_S]])
         elif fill > _EVEN:
-            self.places[place, :3] += 0.05 * (position_m - self.places[place, :3])
+            self.places[place, :3] += 0.05 * (fix.position_m - self.places[place, :3])
             self.places[place, 3] = min(self.places[place, 3] + BLOCK_S, _MOST_S)
         elif alone:
             self._lose(np.arange(len(self.places)) == place, 4 * BLOCK_S)
 
-    def hear_nothing(self) -> None:
-        """Count one step without a source, so that a fan that has gone is forgotten."""
+    def fade(self) -> None:
+        """Count one step, so that a fan that has gone is forgotten."""
         if len(self.places):
             self._lose(1, _FADING * BLOCK_S)
 
@@ -48,8 +49,8 @@ class Background:
         self.places[:, 3] -= which * seconds
         self.places = self.places[self.places[:, 3] > 0]
 
-    def _nearest(self, position_m: Floats, sigma_m: float) -> int | None:
+    def _nearest(self, fix: Fix) -> int | None:
         if not len(self.places):
             return None
-        apart_m = np.linalg.norm(self.places[:, :3] - position_m, axis=1)
-        return int(apart_m.argmin()) if apart_m.min() < _RADIUS_M + min(sigma_m, 0.5) else None
+        apart_m = np.linalg.norm(self.places[:, :3] - fix.position_m, axis=1)
+        return int(apart_m.argmin()) if apart_m.min() < _RADIUS_M + min(fix.sigma_m, 0.5) else None

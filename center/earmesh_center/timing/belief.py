@@ -20,15 +20,15 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
     """
     score = max(pick.score, 1)
     if not pick.linked:
-        odds = 5.0 * math.log(score) - 12.0
+        odds = 4.0 * math.log(score) - 9.4
     else:
         odds = (
-            3.4 * math.log(score)
-            + 3.6 * math.log(max(pick.contrast, 1))
-            + 3.8 * math.log(score / max(pick.rival_score, score / 2))
-            + 2.5 * math.log(min(max(nearest_m, 0.01), 1.5))
-            - 0.8 * math.log(max(strongest_score, score) / score)
-            - 15.1
+            5.0 * math.log(score)
+            + 2.65 * math.log(max(pick.contrast, 1))
+            + 3.7 * math.log(score / max(pick.rival_score, score / 2))
+            + 2.85 * math.log(min(max(nearest_m, 0.01), 1.5))
+            - 1.2 * math.log(max(strongest_score, score) / score)
+            - 17.3
         )
     odds -= 16 * math.log(max(pick.common_mode, 1))
-    return odds if score > NOISE_SCORE else min(odds, -3)
+    return odds if score > NOISE_SCORE else min(odds, -6)

@@ -1,8 +1,8 @@
 """The sound behind one location, and what is left of it once a source is taken out."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from earmesh_protocol.arrays import Bools, Complexes, Floats, Ints
 from earmesh_protocol.constants import BLOCK_S
 
 _MOST_SLICES = 64  # a longer window keeps a spread of its liveliest steps, so memory is bounded
-_BANDS = 32
-_BLUR = np.exp(-0.5 * ((np.arange(_BANDS)[:, None] - np.arange(_BANDS)) / 2) ** 2, dtype=np.float32)
+BANDS = 32
+_BLUR = np.exp(-0.5 * ((np.arange(BANDS)[:, None] - np.arange(BANDS)) / 2) ** 2, dtype=np.float32)
 
 
 @dataclass(eq=False)
@@ -78,6 +78,15 @@ class Window:
         ends_s = np.array([part.end_s for part in self._slices])
         return (ends_s[:, None] + self._correlator.frame_times_s).ravel()
 
+    def newest_loudness(self) -> Floats:
+        """``(n_frames,)``: the energy of a step's worth of frames before the last; else zero."""
+        frames = [frame for part in self._slices[-2:] for frame in part.spectra]
+        count = len(self._slices[0].spectra)
+        energies = [np.vdot(frame, frame).real + 1e-9 for frame in frames[-count - 1 : -1]]
+        loudness = np.zeros(count * len(self._slices))
+        loudness[len(loudness) - len(energies) - 1 : -1] = energies
+        return loudness
+
     def correlations(self) -> Floats:
         """``(n_pairs, n_lags)`` of the whole window."""
         total = self._slices[0].cross.copy()
@@ -86,35 +95,47 @@ class Window:
         return self._correlate(total)
 
     def residual(self, free: Floats) -> Floats:
-        """The correlations with each cell's amplitude scaled by ``free`` ``(n_frames, 32)``."""
-        width = self._slices[0].spectra.shape[-1] // _BANDS
-        gains = free.astype(np.complex64)[:, None].repeat(width, axis=-1)
-        masks = gains.reshape(len(self._slices), -1, *gains.shape[1:])
-        kept = (part.spectra * mask for part, mask in zip(self._slices, masks, strict=True))
-        return self._correlate(self._correlator.cross_spectra(chain.from_iterable(kept)))
+        """The correlations with each cell's amplitude scaled by ``free`` ``(n_frames, BANDS)``."""
+        width = self._slices[0].spectra.shape[-1] // BANDS
+        gains = free.astype(np.complex64)
+        kept = (
+            frame * gain.repeat(width)
+            for part, frames in self._parts(free)
+            for frame, gain in zip(part.spectra, gains[frames], strict=True)
+            if gain.any()
+        )
+        return self._correlate(self._correlator.cross_spectra(kept))
 
-    def coherence(self, times: Floats, heard: Bools) -> tuple[Floats, Floats]:
+    def coherence(self, times: Floats, heard: Bools, free: Floats) -> tuple[Floats, Floats]:
         """How much of each cell of time and frequency came with these arrival times.
+
+        Frames in which no cell is ``free`` are skipped, and give zeros.
 
         Returns
         -------
-        evidence, coherence : (n_frames, 32)
+        evidence, coherence : (n_frames, BANDS)
             The cell's share of the steered power, and by how many deviations that, with
             the neighbouring bands, exceeds chance.
         """
         inner, outer = self._groups(heard)
         steering = phasors(times.astype(np.float32)[:, None] * self._correlator.radians_per_sample)
         mixing = np.vstack([inner, outer @ inner])
-        powers = []
-        for part in self._slices:
+        powers = np.zeros((len(free), len(mixing), BANDS), np.float32)
+        for part, frames in self._parts(free):
             beams = mixing @ (part.spectra * steering).view(np.float32)
-            beams = beams.reshape(*beams.shape[:2], _BANDS, -1)
-            powers.append(np.einsum("...k,...k->...", beams, beams))
-        parts, wholes = np.split(np.concatenate(powers), [len(inner)], axis=1)
+            beams = beams.reshape(*beams.shape[:2], BANDS, -1)
+            np.einsum("...k,...k->...", beams, beams, out=powers[frames])
+        parts, wholes = powers[:, : len(inner)], powers[:, len(inner) :]
         evidence = wholes.sum(axis=1) - parts.sum(axis=1)
         products = np.square(outer @ parts).sum(axis=1) - np.square(parts).sum(axis=1)
-        chance = products.clip(0) @ _BLUR**2 / (steering.shape[1] / _BANDS / 2)
+        chance = products.clip(0) @ _BLUR**2 / (steering.shape[1] / BANDS / 2)
         return evidence, evidence @ _BLUR / np.sqrt(chance + 1e-20)
+
+    def _parts(self, free: Floats) -> Iterator[tuple[_Slice, slice]]:
+        """The slices that have a free cell, each with its frames' place in the window."""
+        count = len(free) // len(self._slices)
+        for index in np.flatnonzero(free.reshape(len(self._slices), -1).any(axis=1)):
+            yield self._slices[index], slice(index * count, (index + 1) * count)
 
     def _groups(self, heard: Bools) -> tuple[Floats, Floats]:
         """Arrays against each other where several share a clock; else microphones in each node."""
