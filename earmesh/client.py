@@ -11,7 +11,14 @@ from zmq.utils.monitor import recv_monitor_message
 
 from earmesh_protocol.errors import InputError
 from earmesh_protocol.keys import Credential
-from earmesh_protocol.links import LOCAL_PUBLISH, PUBLISH_PORT, connect, open_subscriber, topic
+from earmesh_protocol.links import (
+    LOCAL_PUBLISH,
+    PUBLISH_PORT,
+    connect,
+    open_subscriber,
+    topic,
+    watch,
+)
 from earmesh_protocol.messages import Location, Message
 from earmesh_protocol.status import Status
 
@@ -41,7 +48,7 @@ class Subscription(Generic[M]):
         self._kind, self._address, self._timeout_s = kind, address, timeout_s
         credential = Credential.load(Path(key)) if key else None
         self._socket = open_subscriber(zmq.Context.instance())
-        self._monitor = self._socket.get_monitor_socket(sum(_REFUSALS), f"inproc://sub-{id(self)}")
+        self._monitor = watch(self._socket, sum(_REFUSALS))
         self._socket.subscribe(prefix)
         connect(self._socket, address, PUBLISH_PORT, credential)
         self._poller = zmq.Poller()
@@ -76,8 +83,10 @@ class Subscription(Generic[M]):
         return None
 
     def close(self) -> None:
-        self._socket.close()
-        self._monitor.close()
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._monitor.close()
+            self._socket.close()
 
 
 def subscribe(

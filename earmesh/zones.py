@@ -25,7 +25,9 @@ class Ports(NamedTuple):
     page: int
 
 
-def write_deployment(site: Path, keyring: Keyring, output: Path, first_port: int) -> list[Ports]:
+def write_deployment(
+    site: Path, keyring: Keyring, output: Path, *, first_port: int, publish_port: int
+) -> list[Ports]:
     """One center a zone and a proxy. They read the site and its keys where these lie."""
     zones = load_zones(site)
     if zones[0].zone is None:
@@ -62,7 +64,7 @@ def write_deployment(site: Path, keyring: Keyring, output: Path, first_port: int
     services[PROXY] = service(
         *("zones", "merge", _SITE, *services, "--publish=0.0.0.0"),
         memory="256m",
-        ports=[f"127.0.0.1:{PUBLISH_PORT}:{PUBLISH_PORT}"],
+        ports=[f"127.0.0.1:{publish_port}:{PUBLISH_PORT}"],
     )
     compose.write(output, services)
     return ports

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from earmesh.client import read_status, subscribe
+from earmesh.client import Subscription, read_status, subscribe
 from earmesh_bench.commands import FREE_PORTS, Command
 from earmesh_center.options import Options
 from earmesh_node.frontend import Frontend
@@ -26,7 +26,10 @@ from earmesh_sim.render import render
 from earmesh_sim.scene import Scene, box_site
 from earmesh_sim.sources import Source
 
+_HEADING = "until s  core  locations  complete  located  locked  ms each  latency 50%, 99%"
+_ROW = "{:7.0f} {:5.0%} {:10.0%} {:9.0%} {:8.0%} {:7.0%} {:8.2f} {:8.1f} {:5.1f} ms"
 _WARM_UP_S = 5.0
+_N_SPANS = 3
 _STAGGER_S = 0.1
 _MARGIN_S = 0.01  # no block ends this near a step's end, so which one completes the step is clear
 
@@ -43,7 +46,7 @@ class _Sender(NamedTuple):
 @click.option("--rooms", type=click.IntRange(1, 1024), default=64, show_default=True)
 @click.option("--nodes", type=click.IntRange(2, 128), default=4, show_default=True, help="A room.")
 @click.option("--size", type=(float, float), default=(6, 5), show_default=True, help="In metres.")
-@click.option("--seconds", type=click.FloatRange(10), default=30, show_default=True)
+@click.option("--seconds", type=click.FloatRange(10), default=66, show_default=True)
 def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float) -> None:
     """Send one center pre-encoded blocks over real sockets, with a walking talker in each room."""
     logging.getLogger(CenterLink.__module__).setLevel(logging.WARNING)
@@ -66,30 +69,36 @@ def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float) -
                 link = stack.enter_context(CenterLink(inlet, credential))
                 senders.append(_Sender(start_s + delay_s, name, str(room), blocks, link))
         sending = stack.enter_context(ThreadPoolExecutor(1)).submit(_send, sorted(senders))
-        from_s, to_s = epoch_s + _WARM_UP_S, epoch_s + seconds - 1
-        while time.monotonic() < from_s:
-            subscription.poll(0.01)
-        cpu_s, received = center.cpu_s, []
-        while time.monotonic() < to_s:
-            if location := subscription.poll(0.01):
-                received.append((time.time(), location))
-        load = (center.cpu_s - cpu_s) / (to_s - from_s)
-        status, peak_mb = read_status(outlet), center.peak_mb
+        phases_s = {sender.zone: sender.first_s % BLOCK_S for sender in sorted(senders)}
+        click.echo(f"{rooms * nodes} nodes in {rooms} x {size[0]:g} x {size[1]:g} m")
+        click.echo(_HEADING)
+        _collect(subscription, epoch_s + _WARM_UP_S)
+        for until_s in np.linspace(_WARM_UP_S, seconds - 1, _N_SPANS + 1)[1:]:
+            cpu_s, start_s = center.cpu_s, time.monotonic()
+            received = _collect(subscription, epoch_s + until_s)
+            cpu_s, span_s = center.cpu_s - cpu_s, time.monotonic() - start_s
+            due = rooms * span_s / BLOCK_S
+            marks = [(1, len(e.nodes) == nodes, bool(e.sources), e.locked) for _, e in received]
+            shares = np.reshape(marks, (-1, 4)).sum(axis=0) / due
+            latencies_s = [_latency_s(*each, phases_s) for each in received] or [math.nan]
+            click.echo(
+                _ROW.format(
+                    *(until_s, cpu_s / span_s, *shares, 1e3 * cpu_s / max(1, len(received))),
+                    *(1e3 * np.percentile(latencies_s, [50, 99])),
+                )
+            )
+        drops = read_status(outlet).drops
+        click.echo(f"{center.peak_mb:.0f} MB at the peak; dropped: {drops or 'nothing'}")
         sending.result()
-    phases_s = {sender.zone: sender.first_s % BLOCK_S for sender in sorted(senders)}
-    latencies_ms = [1e3 * _latency_s(*each, phases_s) for each in received] or [math.inf]
-    n_due = rooms * (to_s - from_s) / BLOCK_S
-    click.echo(f"{rooms * nodes} nodes in {rooms} x {size[0]:g} x {size[1]:g} m")
-    click.echo(f"center     {load:.1%} of a core, {peak_mb:.0f} MB at the peak")
-    click.echo(
-        f"locations  {len(received)} of about {n_due:.0f}; "
-        f"{sum(len(each.nodes) == nodes for _, each in received)} from every node, "
-        f"{sum(bool(each.sources) for _, each in received)} with a source"
-    )
-    click.echo(
-        "latency    median {:.1f} ms, 99% {:.1f} ms".format(*np.percentile(latencies_ms, [50, 99]))
-    )
-    click.echo(f"dropped    {status.drops or 'nothing'}")
+
+
+def _collect(subscription: Subscription[Location], until_s: float) -> list[tuple[float, Location]]:
+    """Each location that comes until then, with the wall time at which it came."""
+    received = []
+    while time.monotonic() < until_s:
+        if location := subscription.poll(0.01):
+            received.append((time.time(), location))
+    return received
 
 
 def _encode(
@@ -100,7 +109,7 @@ def _encode(
     path = low_m + (high_m - low_m) * rng.uniform(0.2, 0.8, (12, 3))
     talker = Source(path=path.tolist(), speed=0.7, pause=1.5, loop=True)
     audio = render(Scene(site=site, sources=(talker,), duration=seconds + 2, seed=1000))
-    firsts = rng.integers(_STAGGER_S * RATE_HZ, size=len(site.nodes)).tolist()
+    firsts = rng.integers(round(_STAGGER_S * RATE_HZ), size=len(site.nodes)).tolist()
     parts = np.split(audio, len(site.nodes), axis=1)
     streams = [
         Frontend("node", part.shape[1], RATE_HZ).push(part[first:])

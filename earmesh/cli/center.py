@@ -1,5 +1,6 @@
 """`earmesh center`."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -87,4 +88,5 @@ def command(
         logger.info("nodes:     %s", center.addresses.nodes)
         logger.info("locations: %s", " ".join(center.addresses.publish))
         logger.info("page:      %s", center.addresses.page or "off")
+        gc.freeze()  # else the collector's rare full pass over every module would delay a fix
         center.run(stop)

@@ -4,13 +4,16 @@ import re
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from threading import Event
 from typing import get_args
 
 import click
 
-from earmesh.cli.signals import stop_event
+from earmesh.cli.signals import run_until_stopped
+from earmesh_node.devices import list_devices
 from earmesh_node.link import CenterLink
 from earmesh_node.runner import Source, run_node
+from earmesh_node.soundcard import SoundCard
 from earmesh_protocol.boards import BOARDS
 from earmesh_protocol.codec import Payload
 from earmesh_protocol.errors import InputError
@@ -22,8 +25,6 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 def _list_devices(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from earmesh_node.devices import list_devices
-
         lines = [
             f"{d.name!r}: {d.n_channels} channels, {d.rate_hz} Hz{', the default' * d.is_default}"
             for d in list_devices()
@@ -35,11 +36,9 @@ def _list_devices(context: click.Context, _: click.Parameter, wanted: bool) -> N
 def _channels(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
-    if not re.fullmatch(r"\d{1,3}( *, *\d{1,3})+|0", text):
-        if not re.fullmatch(r"\d{1,3},", text):
-            raise click.BadParameter("list them from 0, as in 0,1,2; a single one as in '2,'")
-        text = text[:-1]
-    channels = [int(word) for word in text.split(",")]
+    if not re.fullmatch(r"0|(\d{1,3} *, *)+\d{0,3}", text):  # a bare 3 may be meant as a count
+        raise click.BadParameter("list them from 0, as in 0,1,2; a single one as in '2,'")
+    channels = [int(word) for word in re.findall(r"\d+", text)]
     if len(set(channels)) < len(channels):
         raise click.BadParameter("a channel is named twice")
     return channels
@@ -96,21 +95,23 @@ def command(
     credential = Credential.load(key)
     if board:
         channels = channels or list(BOARDS[board].channels)
-        device_channels = device_channels or BOARDS[board].n_channels
-    source: Source
-    with ExitStack() as stack:
-        stop = stack.enter_context(stop_event())
-        link = stack.enter_context(CenterLink(center, credential))
-        if file:
-            from earmesh_node.audiofile import AudioFile
-            from earmesh_node.playback import Playback
+        device_channels = device_channels or max(BOARDS[board].n_channels, max(channels) + 1)
 
-            start_ns = time.monotonic_ns()
-            if loop or start is not None:
-                start_ns += (start or 0) * 10**9 - time.time_ns()
-            source = Playback(stack.enter_context(AudioFile(file)), channels, start_ns, loop=loop)
-        else:
-            from earmesh_node.soundcard import SoundCard
+    def serve(stop: Event) -> None:
+        source: Source
+        with ExitStack() as stack:
+            link = stack.enter_context(CenterLink(center, credential))
+            if file:
+                from earmesh_node.audiofile import AudioFile
+                from earmesh_node.playback import Playback
 
-            source = stack.enter_context(SoundCard(device, channels, device_channels, rate))
-        run_node(credential.name, source, link, stop=stop, payload=payload)
+                start_ns = time.monotonic_ns()
+                if loop or start is not None:
+                    start_ns += (start or 0) * 10**9 - time.time_ns()
+                sound = stack.enter_context(AudioFile(file))
+                source = Playback(sound, channels, start_ns, loop=loop)
+            else:
+                source = stack.enter_context(SoundCard(device, channels, device_channels, rate))
+            run_node(credential.name, source, link, stop=stop, payload=payload)
+
+    run_until_stopped(serve)

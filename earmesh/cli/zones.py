@@ -11,7 +11,7 @@ from earmesh.cli.output import plain
 from earmesh.cli.signals import stop_event
 from earmesh.zones import FIRST_PORT, PROXY, VIEWER, write_deployment
 from earmesh_protocol.keys import Credential
-from earmesh_protocol.links import LOCAL_PUBLISH
+from earmesh_protocol.links import LOCAL_PUBLISH, PUBLISH_PORT
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +35,28 @@ def command() -> None:
     show_default=True,
     help="Where the first zone's nodes connect; each further zone takes the next port.",
 )
+@click.option(
+    "--publish-port",
+    type=click.IntRange(1024, 65_535),
+    default=PUBLISH_PORT,
+    show_default=True,
+    help="Of the merged stream, on the host's loopback.",
+)
 @keys_option
-def compose(site: Path, output: Path | None, first_port: int, keys: Path | None) -> None:
+def compose(
+    site: Path, output: Path | None, first_port: int, publish_port: int, keys: Path | None
+) -> None:
     """Write the Docker Compose deployment of SITE, and print each zone's ports."""
     output, keyring = output or site.with_name("compose.yaml"), keyring_of(site, keys)
-    for zone, nodes_port, page_port in write_deployment(site, keyring, output, first_port):
+    ports = write_deployment(
+        site, keyring, output, first_port=first_port, publish_port=publish_port
+    )
+    for zone, nodes_port, page_port in ports:
         click.echo(f"{plain(zone)}: nodes on port {nodes_port}, page on 127.0.0.1:{page_port}")
     viewer = keyring.key_path(VIEWER, "listener")
-    logger.info("Wrote %s. Once it is up: earmesh listen --key %s", output, viewer)
+    logger.info(
+        "Wrote %s. Then: earmesh listen localhost:%d --key %s", output, publish_port, viewer
+    )
 
 
 @command.command()

@@ -83,6 +83,7 @@ class Keyring:
         path = self.folder / "center.key"
         if not path.exists():
             self._write(path, Credential.create("center").model_dump_json(indent=2))
+            self._keep_out_of_git()
         return Credential.load(path)
 
     def key_path(self, name: str, role: Role = "node") -> Path:
@@ -142,6 +143,11 @@ class Keyring:
     def _path(self, name: str, role: Role, kind: str) -> Path:
         stem = "".join(c if c.isalnum() else quote(c, safe="") for c in name)
         return self.folder / f"{role}s" / f"{stem}.{kind}"
+
+    def _keep_out_of_git(self) -> None:
+        """Site files get committed, and the keys lie beside them."""
+        with suppress(FileExistsError):
+            self._write(self.folder / ".gitignore", "*.key")
 
     def _write(self, path: Path, text: str) -> None:
         """Create a private file whole or not at all, and never over another."""

@@ -3,6 +3,7 @@
 import ipaddress
 from typing import Literal
 from urllib.parse import quote, urlsplit
+from uuid import uuid4
 
 import zmq
 
@@ -71,6 +72,16 @@ def open_socket(context: Context, kind: int, *, queue: int, max_bytes: int) -> S
 def open_subscriber(context: Context, kind: int = zmq.SUB) -> Socket:
     """A socket for what a center publishes; the status of a building takes megabytes."""
     return open_socket(context, kind, queue=1000, max_bytes=1 << 24)
+
+
+def watch(socket: Socket, events: int) -> Socket:
+    """A socket that reports another's events. Call `disable_monitor` before closing it."""
+    address = f"inproc://{uuid4()}"
+    socket.monitor(address, events)
+    monitor = socket.context.socket(zmq.PAIR)
+    monitor.rcvhwm = 0  # a full queue would block ZeroMQ's own thread
+    monitor.connect(address)
+    return monitor
 
 
 def bind(socket: Socket, address: str, default_port: int) -> str:

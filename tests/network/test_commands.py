@@ -60,7 +60,7 @@ def test_from_a_bare_site_to_fixes_and_a_clean_end(room, site):
 
         for index, command in enumerate([listener, center, *nodes]):
             command.process.send_signal([signal.SIGINT, signal.SIGTERM][index % 2])
-            assert command.process.wait(PATIENCE_S) == 0
+            assert command.process.wait(PATIENCE_S) == 0, command.output
             assert "Traceback" not in command.output
 
 

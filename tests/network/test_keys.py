@@ -12,7 +12,7 @@ from network.rigging import NAMES
 
 def test_only_the_owner_can_read_keys(keyring):
     paths = [keyring.folder, *keyring.folder.rglob("*")]
-    assert len(paths) == 3 + 2 * len(NAMES)
+    assert len(paths) == 4 + 2 * len(NAMES)
     assert not any(path.stat().st_mode & 0o077 for path in paths)
 
 

@@ -10,7 +10,7 @@ from typing import Self
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from earmesh_protocol.links import Socket, bind
+from earmesh_protocol.links import Socket, bind, watch
 
 _FAILURES = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | _FAILURES
@@ -32,10 +32,7 @@ class Door:
         self._max_unread_bytes, self._drops = max_unread_bytes, drops
         self._read_bytes: dict[int, int] = {}  # by file descriptor
         self._heard: set[int] = set()
-        self._monitor = bound.context.socket(zmq.PAIR)
-        self._monitor.rcvhwm = 0  # a full monitor would block ZeroMQ's own thread
-        bound.monitor(f"inproc://door-{id(self)}", _EVENTS)
-        self._monitor.connect(f"inproc://door-{id(self)}")
+        self._monitor = watch(bound, _EVENTS)
         self.address = bind(bound, address, port)
 
     def __enter__(self) -> Self:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from threading import Event
 
 import zmq
@@ -41,7 +41,7 @@ def run_proxy(
         with ThreadPoolExecutor(1) as thread:
             proxy = thread.submit(zmq.proxy_steerable, upstream, outlet.socket, None, steered)
             try:
-                while not (stop.wait(_CHECK_S) or proxy.done()):
+                while not (stop.is_set() or wait([proxy], _CHECK_S).done):
                     gate.refresh()
                     outlet.check()
             finally:
