@@ -36,13 +36,9 @@ class Evidence:
     def merged(self, labels: Ints) -> Self:
         """One row for each label, so that a long take needs no more memory than a short one."""
         index = np.unique(labels, return_inverse=True)[1]
-        scores = np.bincount(index, self.scores)
-        means = [
-            np.bincount(index, self.scores * v) / scores for v in (*self.places_m.T, self.times_s)
-        ]
-        return type(self)(
-            np.column_stack(means[:3]), scores, np.bincount(index, self.wins), means[3]
-        )
+        weighted = self.scores * np.vstack([self.times_s, self.places_m.T])
+        sums = np.array([np.bincount(index, v) for v in (self.scores, self.wins, *weighted)], float)
+        return type(self)((sums[3:] / sums[0]).T, sums[0], sums[1], sums[2] / sums[0])
 
 
 @dataclass(frozen=True, eq=False)

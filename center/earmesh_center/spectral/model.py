@@ -19,7 +19,7 @@ from earmesh_protocol.constants import BLOCK_S
 from earmesh_protocol.site import Site
 
 _SCAN_STEPS = SCAN_FRAMES // frames.FRAMES_A_STEP
-_PEAKS, _CELLS = 20, 36
+_PEAKS, _SPARE_PEAKS, _CELLS = 16, 4, 36
 _SAME_ATOM_M = 0.025
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class SpectralModel:
             self._evidence = deque([(ends_s[-1], self._joined())])
 
     def _places_m(self, weights: Floats) -> Floats:
-        count = max(_PEAKS, 2 * (self._options.n_sources or 0))
+        count = max(_PEAKS, _SPARE_PEAKS + (self._options.n_sources or 0))
         peaks = peaks_m(self._lattice, weights, count)
         order = np.argsort(-weights.ravel()[self._lattice.index_of(self._cells_m)], kind="stable")
         cells_m = self._cells_m[order[:_CELLS]]

@@ -53,7 +53,7 @@ class Scan:
 
     def weights(self) -> Floats:
         """``(n_x, n_y, n_z)``: each point's share of the bins."""
-        weights = np.ones(self._scales.shape[-1], np.float32)
+        weights = np.ones(self._lattice.atoms.shape[-1], np.float32)
         for _ in range(_STEPS):
             gain = sum(np.reciprocal(part @ weights) @ part for part in self._likelihoods)
             weights *= np.power(gain / np.max(gain), _OVER_RELAXATION)
