@@ -5,13 +5,14 @@ the pairs of each link are first added in phase, and then each array is shifted 
 agree best. That finds sharp peaks whether the site is exact or centimetres off.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from earmesh_center.geometry import Geometry
 from earmesh_center.timing.interpolate import curves_around, runs
-from earmesh_center.timing.pairs import Pairs, nearest_arrays
+from earmesh_center.timing.pairs import WITHIN_WEIGHT, Pairs, nearest_arrays
 from earmesh_protocol.arrays import Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
 
@@ -27,15 +28,19 @@ class Candidates:
     times: Floats  # (n, n_mics), arrivals in samples
     heights: Floats  # (n, n_pairs), each correlation at those times
     judges: Floats  # (n, n_pairs), 1 for the pairs that judge each candidate
-    misfit: Floats  # (n,), chi-square of the shifts that no move of the source explains
+    scores: Floats
+    """``(n,)``: steered power in deviations, less the shifts that no move of the source explains."""
 
 
 class Sharpener:
     def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
         self._geometry, self._pairs = geometry, pairs
         self._rows = np.arange(len(pairs))
+        self._weights = np.where(self._rows < pairs.n_within, WITHIN_WEIGHT, 1)
 
-    def sharpen(self, correlations: Floats, points_m: Floats, noise: float) -> Candidates:
+    def sharpen(self, correlations: Floats, power: Floats, points_m: Floats) -> Candidates:
+        """``power`` is the mean square of each correlation."""
+        noise = math.sqrt(power @ self._weights**2)
         geometry, pairs = self._geometry, self._pairs
         count, n_arrays = len(points_m), len(geometry.arrays_m)
         each = np.arange(count)[:, None]
@@ -57,13 +62,10 @@ class Sharpener:
         moved = shifts[:, geometry.array_of_mic]
         offset = np.minimum(np.maximum(pairs.lags(moved), -_HALF), _HALF)
         near = near[:, geometry.array_of_mic]
-        return Candidates(
-            points_m=points_m,
-            times=(times + moved) / _FINE,
-            heights=curves[each, self._rows, offset + _HALF],
-            judges=near[:, pairs.first] * near[:, pairs.second],
-            misfit=misfit,
-        )
+        judges = near[:, pairs.first] * near[:, pairs.second]
+        heights = curves[each, self._rows, offset + _HALF]
+        scores = (heights * judges) @ self._weights / noise - misfit
+        return Candidates(points_m, (times + moved) / _FINE, heights, judges, scores)
 
     def _unexplained(self, points_m: Floats, heard: Floats) -> Floats:
         """``(n, n_arrays, n_arrays)``: the quadratic form that turns shifts into a chi-square."""

@@ -4,6 +4,8 @@ import math
 
 from earmesh_center.timing.pick import Pick
 
+SURE_ODDS = 3.0
+"""From here on a source is sure enough to learn from."""
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 

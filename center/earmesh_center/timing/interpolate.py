@@ -51,3 +51,19 @@ def curves_around(correlations: Floats, lags: Ints, half: int, factor: int) -> F
     fine = coarse.reshape(-1, 2 * reach + 1) @ upsampler(half + 1, factor)
     curves = runs(fine, 2 * half * factor + 1)[np.arange(len(fine)), part.ravel() + factor]
     return curves.reshape(*lags.shape, -1)
+
+
+def around(correlations: Floats, lags: Floats, half: int) -> Floats:
+    """``(n_pairs, 2 * half + 1)``: a long run around each fractional lag, linearly interpolated.
+
+    >>> around(np.array([[0.0, 2, 4, 8, 0]]), np.array([0.5]), 2)
+    array([[1., 3., 6., 4., 0.]])
+    """
+    n_pairs, n_lags = correlations.shape
+    whole = np.floor(lags)
+    first = whole.astype(np.intp) + (n_lags // 2 - half)
+    margin = max(0, -first.min(), first.max() + 2 * half + 2 - n_lags)
+    if margin:
+        correlations = np.pad(correlations, ((0, 0), (margin, margin)))
+    curves = runs(correlations, 2 * half + 2)[np.arange(n_pairs), first + margin]
+    return curves[:, :-1] + np.diff(curves) * (lags - whole).astype(np.float32)[:, None]

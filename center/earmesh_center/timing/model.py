@@ -11,6 +11,7 @@ from earmesh_center.model import Arrivals, Fix, Step
 from earmesh_center.options import MAX_SOURCES, Options
 from earmesh_center.solvers import SOLVERS
 from earmesh_center.timing.background import Background
+from earmesh_center.timing.belief import SURE_ODDS
 from earmesh_center.timing.correlate import Correlator
 from earmesh_center.timing.fit import POSE_PRIOR, Fit, clock_sigmas_s, fit_position, mixture
 from earmesh_center.timing.pairs import Pairs
@@ -20,7 +21,6 @@ from earmesh_center.timing.window import Window
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S, RATE_HZ
 
-_SURE_ODDS = 3.0
 _DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places that it might be
 _LEAST_ODDS = 0.0
 _LOOK_EVERY_S = 4 * BLOCK_S  # for a second source, while the first is alone and stays put
@@ -56,7 +56,7 @@ class TimingModel:
     def locate(self) -> list[Fix]:
         """A walker gives several fixes, each for its own moment; a count counts it once."""
         if self._walks and not self._is_look_due():
-            heard = [fix for _, fix in self._heard(self._pursuit.newest(0))]
+            heard = [fix for _, fix in self._heard(self._pursuit.newest())]
             heard += [fix for fix in self._walks if fix.time_s > self._window.frame_times_s[0]]
         else:
             heard = self._search()
@@ -72,15 +72,27 @@ class TimingModel:
 
     def heat_map(self) -> Floats:
         """``(n_x, n_y)`` over the area: the latest steered map, from 0 to 1."""
-        plan = self._pursuit.steered_map.max(axis=2)
+        plan = self._pursuit.picker.steered_map.max(axis=2)
         return ((plan - plan.mean()) / max(np.ptp(plan), 8 * plan.std(), 1e-9)).clip(0, 1)
 
     def state(self) -> dict[str, Floats]:
-        return {"background": self._background.places.copy(), "polarity": self.polarity.copy()}
+        """A copy of what was learned. It holds no sound."""
+        return {name: getattr(owner, field).copy() for name, owner, field in self._learned()}
 
     def restore(self, state: dict[str, Floats]) -> None:
-        self._background.places = np.array(state.get("background", self._background.places))
-        self._pursuit.polarity = np.array(state.get("polarity", self.polarity))
+        for name, owner, field in self._learned():
+            if name in state:
+                setattr(owner, field, np.array(state[name]))
+
+    def _learned(self) -> list[tuple[str, object, str]]:
+        echoes = self._pursuit.echoes
+        return [
+            ("background", self._background, "places"),
+            ("polarity", self._pursuit, "polarity"),
+            ("echo_places", echoes, "places_m"),
+            ("echo_atoms", echoes, "atoms"),
+            ("echo_counts", echoes, "counts"),
+        ]
 
     def _search(self) -> list[Fix]:
         """Looking for one more source costs as much as the first did, and most rooms have one.
@@ -140,15 +152,17 @@ class TimingModel:
             time_s=float(activity @ self._window.frame_times_s / activity.sum()),
             duration_s=_spread(activity) * self._correlator.frame_s,
             arrivals=arrivals,
-            confirmed=pick.linked and found.odds > _SURE_ODDS and fit.misfit < 3,
+            confirmed=pick.linked and found.odds > SURE_ODDS and fit.misfit < 3,
             ambiguous=is_doubtful,
         )
 
     def _learn(self, found: Found, fit: Fit, fix: Fix) -> None:
-        """Note the steady sources, and what each new place says of how exact the site is."""
+        """Note steady sources, each place's echoes, and what it says of how exact the site is."""
         fill = _spread(found.activity) / len(found.activity)
         is_alone = self._now_s - self._busy_s > _BUSY_S
         self._background.hear(fix, fill, alone=is_alone)
+        if fix.confirmed and not found.is_brief and self._is_look_due():
+            self._pursuit.echoes.learn(found.correlations, found.polished.times, fix.position_m)
         if fix.confirmed and math.dist(fix.position_m, self._surveyed_m) > APART_M:
             self._surveyed_m = fix.position_m
             evidence = _POSE_MEMORY * self._pose_evidence + _POSE_TRUST * fit.pose_evidence

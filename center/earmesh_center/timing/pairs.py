@@ -11,6 +11,8 @@ from earmesh_protocol.constants import RATE_HZ
 
 NEAREST_ARRAYS = 8
 """A place is judged by this many arrays, so that cost grows only in step with the site."""
+WITHIN_WEIGHT = 0.3
+"""Of pairs within an array, whose peaks are high but broad."""
 _MOST_PAIRS_A_LINK = 25
 LAG_MARGIN = 28
 """Samples kept beyond the longest physical delay, for tolerance and interpolation."""

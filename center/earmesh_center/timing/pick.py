@@ -8,16 +8,17 @@ from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.solvers import Gram, Problem
 from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.arrivals import Candidates, Sharpener
-from earmesh_center.timing.interpolate import runs
+from earmesh_center.timing.interpolate import around
 from earmesh_center.timing.pairs import Pairs
-from earmesh_center.timing.search import WITHIN_WEIGHT, Search
+from earmesh_center.timing.search import Search
 from earmesh_protocol.arrays import Floats
 
 APART_M = 0.35
 """Places closer than this are one source."""
-_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 56
+_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 48
 _CLEAR_LEAD = 0.7  # the search goes deeper unless the runner-up is below this share of the best
-_HOPELESS = 0.7  # share of the needed score from which a deeper search does not get there
+_HOPELESS = 0.8  # share of the needed score from which a deeper search does not get there
+_ATOM_SHARE = 0.5  # of the best score; weaker candidates are not offered to the solver
 _PULSE = 2.0  # samples; the width of an atom's pulse
 _FIT_WEIGHT = 5.0
 _CLUTTER_LAGS = 40
@@ -32,111 +33,116 @@ class Pick:
     """Steered power over the spread that independent pairs would give."""
     contrast: float
     """Steered power over the spread at the lags around it, where echoes and ringing lie."""
-    rival_m: Floats | None
-    """The best other place."""
-    rival_score: float
-    company: bool
-    """The sparse solution holds more than this one source."""
-    linked: bool
-    """Pairs between arrays took part; without them there are only bearings."""
     common_mode: float
     """How much better the pairs within arrays fit no delay at all, as electrical hum does."""
+    linked: bool
+    """Pairs between arrays took part; without them there are only bearings."""
+    rival_m: Floats | None = None
+    """The best other place."""
+    rival_score: float = 0.0
+    company: bool = False
+    """The sparse solution holds more than this one source."""
 
 
 class Picker:
+    """``power`` is the mean square of each correlation, ``(n_pairs,)``."""
+
     def __init__(self, geometry: Geometry, pairs: Pairs, solver: Solver) -> None:
         self._pairs, self._solver = pairs, solver
-        self.search = Search(geometry, pairs)
-        self._sharpener = Sharpener(geometry, pairs)
-        self._weights = np.where(np.arange(len(pairs)) < pairs.n_within, WITHIN_WEIGHT, 1)
-        self._weights = self._weights.astype(np.float32)
+        self._search = Search(geometry, pairs)
+        self.sharpener = Sharpener(geometry, pairs)
+        self.steered_map = np.zeros(self._search.shape, np.float32)
+        """Of the latest search for a first source."""
 
     def pick(
-        self, correlations: Floats, power: Floats, steered: Floats, taken_m: Floats, needed: float
+        self, correlations: Floats, power: Floats, taken_m: Floats, needed: float
     ) -> Pick | None:
-        """The best place that is not one of ``taken_m`` ``(n, 3)``; None if there is none.
+        """The best place away from ``taken_m`` ``(n, 3)``; None if there is no sound or no room.
 
-        Parameters
-        ----------
-        power : (n_pairs,)
-            The mean square of each correlation.
-        steered
-            `Search.steered_map` of the correlations.
-        needed
-            The score that a source must reach; a quiet room is not searched thoroughly.
+        A window in which nothing comes near the ``needed`` score is not searched thoroughly.
         """
-        noise = float(np.sqrt(power @ self._weights**2))
-        points_m = self.search.points_m
-        if len(taken_m):
-            steered = np.where(distances_m(points_m, taken_m).min(axis=1) > APART_M, steered, -1e30)
-        peaks = self.search.peaks(steered, _THOROUGH_PEAKS)
-        peaks = peaks[steered[peaks] > -1e30]
-        if not noise or not len(peaks):
+        if not power.any():
             return None
-        found = self._sharpener.sharpen(correlations, points_m[peaks[:_QUICK_PEAKS]], noise)
-        scores, distinct = self._rank(found, noise)
-        linked = bool(power[self._pairs.n_within :].any())
-        first, second, *_ = [*scores[distinct], 0]
+        points_m = self._search.points_m
+        steered = self._search.steered_map(correlations)
+        if len(taken_m):
+            steered[distances_m(points_m, taken_m).min(axis=1) < APART_M] = -np.inf
+        else:
+            self.steered_map = steered.reshape(self._search.shape)
+        peaks = self._search.peaks(steered, _THOROUGH_PEAKS)
+        if not len(peaks):
+            return None
+        found = self.sharpener.sharpen(correlations, power, points_m[peaks[:_QUICK_PEAKS]])
+        ranked = self._distinct(found)
+        first, second, *_ = [*found.scores[ranked], 0]
+        linked = power[self._pairs.n_within :].any()
         if linked and first > _HOPELESS * needed and second > _CLEAR_LEAD * first:
             highest = np.argpartition(-steered, min(_THOROUGH_POINTS, len(steered) - 1))
             more = np.union1d(peaks, highest[:_THOROUGH_POINTS])
-            more = more[steered[more] > -1e30]
-            found = self._sharpener.sharpen(correlations, points_m[more], noise)
-            scores, distinct = self._rank(found, noise)
+            more = more[np.isfinite(steered[more])]
+            found = self.sharpener.sharpen(correlations, power, points_m[more])
+            ranked = self._distinct(found)
 
-        best, company = distinct[0], False
-        atoms = [k for k in distinct if scores[k] > 0.5 * scores[best]]
-        if linked and len(atoms) > 1 and scores[best] > needed:
-            weights = self._sparse_weights(found.times[atoms], scores[atoms])
-            best, company = atoms[(weights > 0).argmax()], np.count_nonzero(weights) > 1
-        rival = next((k for k in distinct if k != best), None)
+        top = found.scores[ranked[0]]
+        atoms = [k for k in ranked if found.scores[k] > _ATOM_SHARE * top]
+        support = ranked[:1]
+        if linked and len(atoms) > 1 and top > needed:
+            support = [atoms[k] for k in self._sparse_support(found, atoms)] or support
+        rival = next((k for k in ranked if k != support[0]), None)
+        return self.describe(correlations, power, found, support[0], rival, len(support) > 1)
+
+    def describe(
+        self,
+        correlations: Floats,
+        power: Floats,
+        found: Candidates,
+        index: int,
+        rival: int | None = None,
+        company: bool = False,
+    ) -> Pick:
+        """One of the candidates as a pick."""
+        pairs, times, judges = self._pairs, found.times[index], found.judges[index]
+        within, between = slice(pairs.n_within), slice(pairs.n_within, None)
+        linked = bool(power[between].any())
+        contrast = 0.0
+        if linked:
+            curves = around(correlations[between], pairs.lags(times)[between], _CLUTTER_LAGS)
+            curves = np.add.reduceat(curves * judges[between, None], pairs.link_starts)
+            height = curves[:, _CLUTTER_LAGS].sum()
+            curves[:, _CLUTTER_LAGS - 2 : _CLUTTER_LAGS + 3] = 0
+            contrast = height / np.sqrt(np.vdot(curves, curves) / (curves.shape[1] - 5) + 1e-20)
+        noise = np.sqrt(power[within].sum()) + 1e-9
+        at_zero = correlations[within, pairs.max_lag].sum()
         return Pick(
-            point_m=found.points_m[best],
-            times=found.times[best],
-            judges=found.judges[best],
-            score=float(scores[best]),
-            contrast=self._contrast(correlations, found.times[best], found.judges[best], linked),
-            rival_m=None if rival is None else found.points_m[rival],
-            rival_score=0.0 if rival is None else float(scores[rival]),
-            company=bool(company),
+            point_m=found.points_m[index],
+            times=times,
+            judges=judges,
+            score=float(found.scores[index]),
+            contrast=float(contrast),
+            common_mode=float(at_zero / max(found.heights[index, within].sum(), noise)),
             linked=linked,
-            common_mode=self._common_mode(correlations, power, found.heights[best]),
+            rival_m=None if rival is None else found.points_m[rival],
+            rival_score=0.0 if rival is None else float(found.scores[rival]),
+            company=company,
         )
 
-    def _rank(self, found: Candidates, noise: float) -> tuple[Floats, list[int]]:
-        """Each candidate's score, and the best one of each place, best first."""
-        scores = (found.heights * found.judges) @ self._weights / noise - found.misfit
-        order = np.argsort(-scores)
-        apart = distances_m(found.points_m[order], found.points_m[order]) > APART_M
-        arrivals = self._pairs.lags(found.times[order])[:, self._pairs.n_within :]
-        if arrivals.size:
-            apart &= np.abs(arrivals[:, None, ::4] - arrivals[:, ::4]).max(axis=2) > _PULSE
-        return scores, order[~np.tril(~apart, -1).any(axis=1)].tolist()
+    def _distinct(self, found: Candidates) -> list[int]:
+        """The best candidate of each place and of each set of delays, best first."""
+        order = np.argsort(-found.scores)
+        same = distances_m(found.points_m[order], found.points_m[order]) < APART_M
+        if len(self._pairs.links):
+            lags = self._link_lags(found.times[order])
+            same |= np.abs(lags[:, None] - lags).max(axis=2) < _PULSE
+        return order[same.argmax(axis=1) == np.arange(len(order))].tolist()
 
-    def _sparse_weights(self, times: Floats, scores: Floats) -> Floats:
-        """An atom is a pulse at its lag on every pair; a ghost borrows its pulses from others."""
-        lags = self._pairs.lags(times)[:, self._pairs.n_within :]
+    def _sparse_support(self, found: Candidates, atoms: list[int]) -> list[int]:
+        """An atom is a pulse at its lag on every link; a ghost borrows its pulses from others."""
+        lags = self._link_lags(found.times[atoms])
         gram = np.exp(np.square(lags[:, None] - lags) * (-0.25 / _PULSE**2)).mean(axis=2)
-        problem = Problem(Gram(gram, scores), non_negative=True, fit_weight=_FIT_WEIGHT)
-        return self._solver(problem).weights
+        equations = Gram(gram, found.scores[atoms].astype(float))
+        solution = self._solver(Problem(equations, non_negative=True, fit_weight=_FIT_WEIGHT))
+        return np.flatnonzero(solution.weights > 0).tolist()
 
-    def _common_mode(self, correlations: Floats, power: Floats, heights: Floats) -> float:
-        within = slice(self._pairs.n_within)
-        noise = np.sqrt(power[within].sum()) + 1e-9
-        at_zero = correlations[within, self._pairs.max_lag].sum()
-        return float(max(at_zero, noise) / max(heights[within].sum(), noise))
-
-    def _contrast(self, correlations: Floats, times: Floats, judges: Floats, linked: bool) -> float:
-        pairs = self._pairs
-        lags = pairs.lags(times) + pairs.max_lag - _CLUTTER_LAGS
-        first = np.floor(lags).clip(0, correlations.shape[1] - 2 * _CLUTTER_LAGS - 2)
-        curves = runs(correlations, 2 * _CLUTTER_LAGS + 2)[np.arange(len(pairs)), first.astype(int)]
-        part = (lags - first).clip(0, 1).astype(np.float32)[:, None]
-        curves = (curves[:, :-1] * (1 - part) + curves[:, 1:] * part) * judges[:, None]
-        if linked:
-            curves = np.add.reduceat(curves[pairs.n_within :], pairs.link_starts)
-        else:
-            curves = curves[: pairs.n_within]
-        height = curves[:, _CLUTTER_LAGS].sum()
-        curves[:, _CLUTTER_LAGS - 2 : _CLUTTER_LAGS + 3] = 0
-        return float(height / np.sqrt(np.vdot(curves, curves) / (curves.shape[1] - 5) + 1e-20))
+    def _link_lags(self, times: Floats) -> Floats:
+        pair = self._pairs.n_within + self._pairs.link_starts
+        return times[:, self._pairs.first[pair]] - times[:, self._pairs.second[pair]]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from earmesh_center.geometry import Geometry
+from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.solvers.problem import Solver
-from earmesh_center.timing.belief import NOISE_SCORE, log_odds
+from earmesh_center.timing.belief import NOISE_SCORE, SURE_ODDS, log_odds
+from earmesh_center.timing.echoes import Echoes
 from earmesh_center.timing.pairs import Pairs
-from earmesh_center.timing.pick import Pick, Picker
+from earmesh_center.timing.pick import APART_M, Pick, Picker
 from earmesh_center.timing.polish import Polished, Polisher
 from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
@@ -18,9 +19,11 @@ from earmesh_protocol.arrays import Floats
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
 _MOST_FLIPS = 2
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
-_STILL_ODDS = 7.0  # a whole window that is this sure needs no second opinion from one moment
-_HOPELESS_ODDS = -3.0
 _NEWEST_MOMENTS = 2
+_STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
+_HOPELESS_ODDS = -3.0  # below this, no moment of the window will be convincing either
+_BRIEF_PRICE = 1.0  # each further look is a further chance to see a ghost
+_RECOGNISED_ODDS = SURE_ODDS - 0.5  # so that the echo dictionary never teaches itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Found:
     polished: Polished
     odds: float
     """Log odds that it is a real source."""
+    correlations: Floats
     coherence: Floats  # (n_frames, BANDS), in deviations
     activity: Floats  # (n_frames,), the share of each frame in its steered power
     is_brief: bool = False
@@ -36,14 +40,15 @@ class Found:
 
 
 class Pursuit:
+    """``free``, ``(n_frames, BANDS)``, is how much of each cell no source has claimed yet."""
+
     def __init__(self, geometry: Geometry, pairs: Pairs, window: Window, solver: Solver) -> None:
         self._window = window
-        self._picker = Picker(geometry, pairs, solver)
         self._polisher = Polisher(geometry, pairs)
+        self.picker = Picker(geometry, pairs, solver)
+        self.echoes = Echoes(pairs)
         self.polarity = np.ones(len(geometry.mics_m), np.float32)
         """-1 for each microphone that was found to be wired upside down."""
-        self.steered_map = np.zeros(self._picker.search.shape, np.float32)
-        """Of the latest search for a first source."""
 
     def sources(self, least_odds: float) -> Iterator[Found]:
         """Sources in the order in which they stand out. Each is searched for only when asked."""
@@ -54,13 +59,13 @@ class Pursuit:
             before.append(found)
             free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 6)
 
-    def newest(self, least_odds: float) -> Iterator[Found]:
+    def newest(self) -> Iterator[Found]:
         """Only the sources of the latest step's loudest moments: a cheap way to follow walkers."""
         loudness = self._window.newest_loudness()
         free = np.ones((len(loudness), BANDS), np.float32)
         for _ in range(_NEWEST_MOMENTS):
             moment = self._moment(loudness)
-            found = self._in_moment(moment, [], free, least_odds)
+            found = self._in_moment(moment, [], free, 0)
             if found is None:
                 return
             yield found
@@ -70,13 +75,41 @@ class Pursuit:
 
     def _next(self, before: list[Found], free: Floats, least_odds: float) -> Found | None:
         """The likelier of a source that stands still, and one that holds for a moment only."""
-        correlations = self._window.residual(free) if before else self._window.correlations()
         lasting = [found for found in before if not found.is_brief]
-        hope = _HOPELESS_ODDS if len(lasting) < len(before) or not before else least_odds
-        found = self._measure(correlations, lasting, free, min(least_odds, hope))
+        may_walk = not before or len(lasting) < len(before)
+        hope = min(least_odds, _HOPELESS_ODDS) if may_walk else least_odds
+        if before:
+            found = self._measure(self._window.residual(free), lasting, free, hope)
+        else:
+            found = self._first(free, hope)
         if found and found.pick.linked and found.odds < _STILL_ODDS:
-            found = self._in_moment(self._moment(found.activity), before, free, found.odds) or found
+            moment = self._moment(found.activity)
+            to_beat = max(found.odds, least_odds) + _BRIEF_PRICE * (found.odds > _HOPELESS_ODDS)
+            brief = self._in_moment(moment, before, free, to_beat)
+            if brief and math.dist(brief.pick.point_m, found.pick.point_m) < APART_M / 3:
+                found = replace(found, odds=brief.odds) if found.odds > 0 else brief
+            else:
+                found = brief or found
         return found if found and found.odds > least_odds else None
+
+    def _first(self, free: Floats, least_odds: float) -> Found | None:
+        """The whole window's strongest source, which also shows each microphone's polarity."""
+        for flips in range(_MOST_FLIPS + 1):
+            correlations = self._window.correlations()
+            power = _mean_square(correlations)
+            judged = self._judge(correlations, power, [], least_odds)
+            if judged is None:
+                return None
+            pick, odds = judged
+            polished = self._polisher.polish(correlations, power, pick.times, pick.judges)
+            if flips == _MOST_FLIPS or polished.polarity_margin.min() >= 0:
+                break
+            signs = self._polisher.inversions(correlations, power, pick.times, pick.judges)
+            if signs.min() > 0:
+                break
+            self.polarity = self.polarity * signs
+            self._window.scale(signs)
+        return self._found(correlations, pick, polished, odds, free) if odds > least_odds else None
 
     def _moment(self, weights: Floats) -> Floats:
         """``(n_frames,)``: 1 at the frame around which the weights are highest, falling to 0."""
@@ -94,38 +127,46 @@ class Pursuit:
         return found and replace(found, is_brief=True)
 
     def _measure(
-        self,
-        correlations: Floats,
-        before: list[Found],
-        free: Floats,
-        least_odds: float,
-        flips: int = _MOST_FLIPS,
+        self, correlations: Floats, rivals: list[Found], free: Floats, least_odds: float
     ) -> Found | None:
-        power = np.vecdot(correlations, correlations) / correlations.shape[1]
-        steered = self._picker.search.steered_map(correlations)
-        is_whole = bool(free.min() == 1)
-        if not before:
-            self.steered_map = steered.reshape(self.steered_map.shape)
-        taken_m = np.array([found.pick.point_m for found in before]).reshape(-1, 3)
-        needed = NOISE_SCORE if math.isfinite(least_odds) else -math.inf
-        pick = self._picker.pick(correlations, power, steered, taken_m, needed)
-        if pick is None:
-            return None
-        nearest_m = min((math.dist(pick.point_m, other) for other in taken_m), default=math.inf)
-        odds = log_odds(pick, before[0].pick.score if before else 0, nearest_m)
-        if odds <= least_odds and not is_whole:
+        power = _mean_square(correlations)
+        pick, odds = self._judge(correlations, power, rivals, least_odds) or (None, least_odds)
+        if pick is None or odds <= least_odds:
             return None
         polished = self._polisher.polish(correlations, power, pick.times, pick.judges)
-        if is_whole and flips and polished.polarity_margin.min() < 0:
-            signs = self._polisher.inversions(correlations, power, pick.times, pick.judges)
-            if signs.min() < 0:
-                self.polarity = self.polarity * signs
-                self._window.scale(signs)
-                whole = self._window.correlations()
-                return self._measure(whole, before, free, least_odds, flips=flips - 1)
+        return self._found(correlations, pick, polished, odds, free)
+
+    def _judge(
+        self, correlations: Floats, power: Floats, rivals: list[Found], least_odds: float
+    ) -> tuple[Pick, float] | None:
+        """The best pick and its odds. Where those are poor, a place's known echoes may decide."""
+        taken_m = np.array([found.pick.point_m for found in rivals]).reshape(-1, 3)
+        needed = NOISE_SCORE if math.isfinite(least_odds) else -math.inf
+        pick = self.picker.pick(correlations, power, taken_m, needed)
+        if pick is None:
+            return None
+        nearest_m = distances_m(pick.point_m, taken_m).min(initial=np.inf)
+        odds = log_odds(pick, rivals[0].pick.score if rivals else 0, nearest_m)
+        if not (pick.linked and pick.score > NOISE_SCORE and odds < _RECOGNISED_ODDS):
+            return pick, odds
+        apart_m = distances_m(self.echoes.places_m, taken_m).min(axis=1, initial=np.inf)
+        if atoms := np.flatnonzero(apart_m > APART_M).tolist():
+            seats = self.picker.sharpener.sharpen(correlations, power, self.echoes.places_m[atoms])
+            seat = self.echoes.recognise(correlations, atoms, seats.times)
+            if seat is not None and seats.scores[seat] > NOISE_SCORE:
+                return self.picker.describe(correlations, power, seats, seat), _RECOGNISED_ODDS
+        return pick, odds
+
+    def _found(
+        self, correlations: Floats, pick: Pick, polished: Polished, odds: float, free: Floats
+    ) -> Found | None:
         heard = np.isfinite(polished.sigma)
-        if odds <= least_odds or not heard.any():
+        if not heard.any():
             return None
         evidence, coherence = self._window.coherence(polished.times, heard, free)
-        activity = (evidence * free**2).sum(axis=1, dtype=float).clip(1e-9)
-        return Found(pick, polished, odds, coherence, activity / activity.sum())
+        activity = np.vecdot(evidence, free * free).astype(float).clip(1e-9)
+        return Found(pick, polished, odds, correlations, coherence, activity / activity.sum())
+
+
+def _mean_square(correlations: Floats) -> Floats:
+    return np.vecdot(correlations, correlations) / correlations.shape[1]

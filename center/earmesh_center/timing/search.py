@@ -4,13 +4,11 @@ import numpy as np
 
 from earmesh_center.geometry import Geometry
 from earmesh_center.timing.interpolate import TAPS, upsampler
-from earmesh_center.timing.pairs import LAG_MARGIN, Pairs, nearest_arrays
+from earmesh_center.timing.pairs import LAG_MARGIN, WITHIN_WEIGHT, Pairs, nearest_arrays
 from earmesh_protocol.arrays import Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
 
 CELL_M = 0.1
-WITHIN_WEIGHT = 0.3
-"""Of pairs within an array, whose peaks are high but broad."""
 _WIDEN = 0.65  # cells either way
 _MOST_LOOKUPS = 8_000_000
 _WITHIN_FACTOR = 8  # pairs within an array span a few samples, so they need finer lags
@@ -80,7 +78,7 @@ class Search:
                 np.maximum(wide[1:], centre[:-1], out=wide[1:])
                 np.maximum(wide[:-1], centre[1:], out=wide[:-1])
                 around = wide.swapaxes(0, axis)
-        found = np.flatnonzero(steered >= around.ravel())
+        found = np.flatnonzero((steered >= around.ravel()) & (steered > -np.inf))
         return found[np.argsort(-steered[found])[:count]]
 
 
