@@ -29,7 +29,7 @@ class Candidates:
     heights: Floats  # (n, n_pairs), each correlation at those times
     judges: Floats  # (n, n_pairs), 1 for the pairs that judge each candidate
     scores: Floats
-    """``(n,)``: steered power in deviations, less the shifts that no move of the source explains."""
+    """``(n,)``: steered power in deviations, less the shifts that no move explains."""
 
 
 class Sharpener:

@@ -22,10 +22,9 @@ from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S, RATE_HZ
 
 _DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places that it might be
-_LEAST_ODDS = 0.0
 _LOOK_EVERY_S = 4 * BLOCK_S  # for a second source, while the first is alone and stays put
 _BUSY_S = 10.0  # how long after a sign of a second source every step looks for it
-_MOMENT_S, _WALK_M_S = 0.17, 2.0
+_MOMENT_S, _WALK_M_S, _WALK_MEMORY_S = 0.17, 2.0, 3.0
 _POSE_MEMORY, _POSE_TRUST = 0.95, 0.5
 
 
@@ -41,7 +40,7 @@ class TimingModel:
         self._surveyed_m = np.full(3, np.inf)
         self._clock_sigma_s = np.zeros(geometry.n_nodes)
         self._walks: list[Fix] = []
-        self._now_s = self._looked_s = self._busy_s = -math.inf
+        self._now_s = self._looked_s = self._busy_s = self._walked_s = -math.inf
 
     @property
     def polarity(self) -> Floats:
@@ -60,7 +59,11 @@ class TimingModel:
             heard += [fix for fix in self._walks if fix.time_s > self._window.frame_times_s[0]]
         else:
             heard = self._search()
-        self._walks = heard if _is_walking(heard) else []
+        self._walks = []
+        if _is_walking(heard):
+            self._walked_s = self._now_s
+            if all(fix.duration_s < _MOMENT_S or fix.ambiguous for fix in heard):
+                self._walks = heard
         self._background.fade()
         inside = [fix for fix in heard if not self._geometry.is_excluded(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]
@@ -102,7 +105,9 @@ class TimingModel:
         count = self._options.n_sources
         fixes: list[Fix] = []
         wanted = 0
-        for found, fix in self._heard(self._pursuit.sources(-math.inf if count else _LEAST_ODDS)):
+        walking = self._now_s - self._walked_s < _WALK_MEMORY_S
+        sources = self._pursuit.sources(-math.inf if count else 0, walking=walking)
+        for found, fix in self._heard(sources):
             if found.odds > 0 and (fixes or found.is_brief):
                 self._busy_s = self._now_s
             fixes.append(fix)
@@ -170,9 +175,9 @@ class TimingModel:
 
 
 def _is_walking(fixes: list[Fix]) -> bool:
-    """Whether all fixes are of moments, and two of them lie apart as a walker's words do."""
-    sure = [fix for fix in fixes if not fix.ambiguous]
-    return all(fix.duration_s < _MOMENT_S for fix in sure) and any(
+    """Whether two fixes of moments lie apart as a walker's words do."""
+    sure = [fix for fix in fixes if not fix.ambiguous and fix.duration_s < _MOMENT_S]
+    return any(
         0.1 < math.dist(a.position_m, b.position_m) < _WALK_M_S * abs(a.time_s - b.time_s)
         for a, b in combinations(sure, 2)
     )

@@ -50,11 +50,14 @@ class Pursuit:
         self.polarity = np.ones(len(geometry.mics_m), np.float32)
         """-1 for each microphone that was found to be wired upside down."""
 
-    def sources(self, least_odds: float) -> Iterator[Found]:
-        """Sources in the order in which they stand out. Each is searched for only when asked."""
+    def sources(self, least_odds: float, *, walking: bool) -> Iterator[Found]:
+        """Sources in the order in which they stand out. Each is searched for only when asked.
+
+        ``walking`` says that a source has moved of late.
+        """
         before: list[Found] = []
         free = np.ones((len(self._window.frame_times_s), BANDS), np.float32)
-        while found := self._next(before, free, least_odds):
+        while found := self._next(before, free, least_odds, walking):
             yield found
             before.append(found)
             free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 6)
@@ -73,23 +76,20 @@ class Pursuit:
             if loudness.max() < 0.7 * loudest:
                 return
 
-    def _next(self, before: list[Found], free: Floats, least_odds: float) -> Found | None:
+    def _next(
+        self, before: list[Found], free: Floats, least_odds: float, walking: bool
+    ) -> Found | None:
         """The likelier of a source that stands still, and one that holds for a moment only."""
         lasting = [found for found in before if not found.is_brief]
-        may_walk = not before or len(lasting) < len(before)
-        hope = min(least_odds, _HOPELESS_ODDS) if may_walk else least_odds
+        walking = walking or len(lasting) < len(before)
+        hope = min(least_odds, _HOPELESS_ODDS) if walking or not before else least_odds
         if before:
             found = self._measure(self._window.residual(free), lasting, free, hope)
         else:
             found = self._first(free, hope)
-        if found and found.pick.linked and found.odds < _STILL_ODDS:
-            moment = self._moment(found.activity)
-            to_beat = max(found.odds, least_odds) + _BRIEF_PRICE * (found.odds > _HOPELESS_ODDS)
-            brief = self._in_moment(moment, before, free, to_beat)
-            if brief and math.dist(brief.pick.point_m, found.pick.point_m) < APART_M / 3:
-                found = replace(found, odds=brief.odds) if found.odds > 0 else brief
-            else:
-                found = brief or found
+        if found and found.pick.linked and (walking or found.odds < _STILL_ODDS):
+            to_beat = max(found.odds, least_odds) + (0 if walking else _BRIEF_PRICE)
+            found = self._in_moment(self._moment(found.activity), before, free, to_beat) or found
         return found if found and found.odds > least_odds else None
 
     def _first(self, free: Floats, least_odds: float) -> Found | None:
