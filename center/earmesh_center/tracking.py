@@ -1,19 +1,16 @@
-"""Gives fixes their ids and velocities; `docs/tracking.md` has the rules.
+"""Turns fixes into sources with ids and velocities; `docs/tracking.md` has the rules.
 
 Windows overlap, so their fixes are not independent and are never averaged for a source that
-stands still. A moving source is placed on a line through its fixes, at the window's middle.
+stands still. A walker gives a fix for each syllable, and is placed on a line through them.
 """
 
 import itertools
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from earmesh_center.model import Fix
+from earmesh_center.motion import Path, Sample
 from earmesh_center.options import Options
-from earmesh_protocol.arrays import Floats
 from earmesh_protocol.messages import Source
 
 MEMORY_S = 300.0
@@ -21,99 +18,91 @@ MEMORY_S = 300.0
 MOST_TRACKS = 128
 
 _ACTIVE_S = 2.5  # after this long unheard, a source is expected where it was last
-_HISTORY_S = 2.0
-_SAME_SOUND_S = 0.07
-_EVENT_S = 0.15
-_SLOWEST_M_S, _FASTEST_M_S = 0.08, 3.0
-_JITTER_M = 0.1  # of a head, and of a fix beyond its sigma
-_WANDER_M_S = {"still": 0.3, "moving": 0.45, "unknown": 0.7}
-_ON_PATH_M = 0.3
-_PLACE_S, _HEADING_S = 0.3, 0.8  # how far the lines for the place and for the heading look
-
-
-class _Sample(NamedTuple):
-    time_s: float
-    position_m: tuple[float, ...]
-    sigma_m: float
-
-    @classmethod
-    def of(cls, fix: Fix) -> "_Sample":
-        return cls(fix.time_s, tuple(fix.position_m.tolist()), fix.sigma_m)
-
-
-class _Line(NamedTuple):
-    time_s: float
-    position_m: Floats
-    velocity_m_s: Floats
-    scatter_m: float
-    spread_s: float
-
-    def at(self, time_s: float) -> Floats:
-        return self.position_m + self.velocity_m_s * (time_s - self.time_s)
+_EVENT_S, _PHRASE_S, _TALKER_S = 0.15, 0.9, 30.0
+_SYLLABLE_S = 0.35  # a longer sound from one place does not come from a walker
+_HEAD_M = 0.35  # how far a seated talker strays
+_SEAT_M = 0.65  # two talkers may be only a little farther apart than this
+_GHOST_M = 0.9  # a walker leaves false fixes up to this far from its path
+_WALK_M_S = 1.4
+_PLACE_S = 0.25
+_G0, _G1, _YOUNG = 0.07, 0.3, 1.0
 
 
 @dataclass(eq=False)
 class _Track:
     id: int
-    born_s: float
+    path: Path
     name: str | None = None
-    samples: list[_Sample] = field(default_factory=list)
-    """In the order of their sound; each sound once."""
-    is_still: bool = False
-    heading: _Line | None = None
-    """Only while it moves."""
+    talked_s: float = -math.inf
+    """When it last made more than a lone, short sound."""
 
-    def add(self, sample: _Sample) -> None:
-        kept = [
-            s for s in self.samples if _SAME_SOUND_S < abs(sample.time_s - s.time_s) < _HISTORY_S
-        ]
-        self.samples = samples = sorted([*kept, sample])
-        self.is_still, self.heading = False, None
-        for index in range(len(samples) - 1, 0, -1):
-            if _is_standing(samples[index - 1], samples[index]):
-                self.is_still = index == len(samples) - 1
-                samples = self.samples = samples[index - 1 if self.is_still else index :]
-                break
-        if len(samples) > 2 and not self.is_still:
-            line = _line_through(samples, samples[-1].time_s, _HEADING_S)
-            speed_m_s = math.hypot(*line.velocity_m_s)
-            noise_m = max(1.5 * line.scatter_m, min(s.sigma_m for s in samples))
-            if speed_m_s * line.spread_s > noise_m and _SLOWEST_M_S < speed_m_s < _FASTEST_M_S:
-                self.heading = line
-            else:
-                self.is_still = line.scatter_m < _JITTER_M
+    @property
+    def heard_s(self) -> float:
+        return self.path.samples[-1].time_s
 
-    def cost(self, sample: _Sample, name: str | None) -> float:
-        """Minus the log likelihood that a sample is this source; infinite if it cannot be."""
-        last = self.samples[-1]
-        unheard_s = abs(sample.time_s - last.time_s)
-        if self.name and (name or unheard_s > _ACTIVE_S):
+    def cost(self, sample: Sample, name: str | None, is_heard: bool) -> float:
+        """Minus the log likelihood that a sample is this source; infinite if it cannot be.
+
+        ``is_heard`` says that it has a fix in this window already.
+        """
+        path, near = self.path, self.path.nearest(sample.time_s)
+        apart_s, step_m = abs(sample.time_s - near.time_s), sample.distance_m(near)
+        if self.name and (name or apart_s > _ACTIVE_S):
             return -math.inf if name == self.name else math.inf
-        expected_m, wander_m, rarity = last.position_m, 1.4 * _JITTER_M, 2.0
-        if unheard_s < _ACTIVE_S:
-            motion = "moving" if self.heading else "still" if self.is_still else "unknown"
-            wander_m, rarity = _WANDER_M_S[motion] * min(unheard_s, 0.8), unheard_s / 2
-            if self.heading:
-                expected_m = tuple(self.heading.at(sample.time_s).tolist())
-        sigma_m = math.hypot(sample.sigma_m, last.sigma_m)
-        spread_m = math.hypot(_JITTER_M, wander_m, sigma_m)
-        miss_m = math.dist(sample.position_m, expected_m)
-        if miss_m > min(3 * spread_m, 1.2 + 2 * sigma_m):
+        sigma_m = math.hypot(sample.sigma_m, near.sigma_m)
+        miss_m, rarity = step_m, apart_s / 2
+        is_long = sample.duration_s > _SYLLABLE_S
+        if apart_s > _ACTIVE_S:
+            spread_m, reach_m, rarity = _HEAD_M / 2, 1.5 * _HEAD_M, 2.0
+        elif path.heading:
+            expected_m = near.position_m + path.heading.velocity_m_s * (sample.time_s - near.time_s)
+            miss_m = min(
+                math.dist(sample.position_m, expected_m),
+                math.dist(sample.position_m, path.heading.at(sample.time_s)),
+            )
+            spread_m = _G0 + _G1 * apart_s
+            reach_m = _HEAD_M + max(0.5, 1.2 * path.heading.speed_m_s) * apart_s
+            if not is_long and path.heading.support > 2.5:
+                reach_m = max(reach_m, _GHOST_M)
+        else:
+            is_new = not path.is_still and near.duration_s < _SYLLABLE_S
+            spread_m = _G0 + (0.6 if is_new else 0.1) * apart_s
+            limit_m = 2 * _SEAT_M if is_new and not is_heard else _SEAT_M
+            reach_m = min(_HEAD_M + _WALK_M_S * apart_s, limit_m)
+            rarity += _YOUNG * is_new
+        if is_heard and (is_long or (near.duration_s > _SYLLABLE_S and apart_s < 0.3)):
+            reach_m, sigma_m = _HEAD_M, 0.0 if is_long else sigma_m
+        if step_m > reach_m + min(2 * sigma_m, 1.0):
             return math.inf
-        return (miss_m / spread_m) ** 2 / 2 + 2 * math.log(spread_m) + rarity
+        spread_m = math.hypot(spread_m, sigma_m)
+        return 2.5 * math.log1p((miss_m / spread_m) ** 2 / 3) + 2 * math.log(spread_m) + rarity
 
-    def passes(self, sample: _Sample) -> bool:
-        """Whether it was on its way through that place at that time."""
-        if self.heading is None or abs(sample.time_s - self.heading.time_s) > _HISTORY_S:
+    def add(self, sample: Sample) -> bool:
+        """Take a sample; False if it is a lone, short sound that has been reported before."""
+        others = [s for s in self.path.samples if not s.is_same_sound(sample)]
+        is_new = len(others) == len(self.path.samples)
+        in_phrase = any(abs(sample.time_s - s.time_s) < _PHRASE_S for s in others)
+        if in_phrase or sample.duration_s > _EVENT_S:
+            self.talked_s = sample.time_s
+        self.path.add(sample)
+        return is_new or sample.time_s - self.talked_s < _TALKER_S
+
+    def repeats(self, older: "_Track") -> bool:
+        """Whether it is an older walker over again."""
+        own, other = self.path.heading, older.path.heading
+        if self.name or other is None or self.path.is_still:
             return False
-        return math.dist(sample.position_m, self.heading.at(sample.time_s)) < _ON_PATH_M
+        if own and math.dist(own.velocity_m_s, other.velocity_m_s) > other.speed_m_s / 2:
+            return False
+        last = self.path.samples[-1]
+        return math.dist(last.position_m, other.at(last.time_s)) < _HEAD_M
 
 
 class Tracker:
     """Reports only sources that have a fix in the window, and each from its first fix on."""
 
     def __init__(self, options: Options) -> None:
-        self._is_counted = options.n_sources is not None
+        self._count = options.n_sources
         self._tracks: list[_Track] = []
         self._ids = itertools.count(1)
 
@@ -122,91 +111,62 @@ class Tracker:
         if not fixes:
             return ()
         self._forget(end_s)
-        samples = [_Sample.of(fix) for fix in fixes]
-        owners = self._assign(samples, fixes)
-        reported: dict[_Track, Fix] = {}
-        for index, (sample, fix) in enumerate(zip(samples, fixes, strict=True)):
-            track = owners.get(index)
-            if not self._is_counted and not fix.name:
-                track = self._walker_behind(sample, track) or track
-            if track is None:
-                track = _Track(next(self._ids), sample.time_s)
+        heard: dict[_Track, Fix] = {}
+        news: set[_Track] = set()
+        are_distinct = self._count is not None and len(fixes) <= self._count
+        for fix in sorted(fixes, key=_turn):
+            sample = Sample(fix.time_s, tuple(fix.position_m.tolist()), fix.sigma_m, fix.duration_s)
+            free = (t for t in self._tracks if not (are_distinct and t in heard))
+            costs = ((track.cost(sample, fix.name, track in heard), track) for track in free)
+            cost, track = min(costs, key=lambda pair: pair[0], default=(math.inf, None))
+            if track is None or cost == math.inf:
+                if fix.ambiguous and not are_distinct and any(t.path.heading for t in heard):
+                    continue
+                track = _Track(next(self._ids), Path(sample))
                 self._tracks.append(track)
-            if self._is_counted or not _is_echo_of_event(track, sample, fix):
-                reported.setdefault(track, fix)
+                news.add(track)
+            if track.add(sample) or fix.name or self._count:
+                news.add(track)
             track.name = track.name or fix.name
-            track.add(sample)
-        return tuple(_source(track, fix, time_s) for track, fix in reported.items())
+            heard[track] = min(heard.get(track, fix), fix, key=_rank)
+        if not are_distinct:
+            self._join_twins(heard)
+        chosen = sorted((t for t in heard if t in news), key=lambda t: _rank(heard[t]))
+        sources = (_source(track, heard[track], time_s) for track in chosen[: self._count])
+        return tuple(sorted(sources, key=lambda source: -source.strength))
 
     def _forget(self, now_s: float) -> None:
-        self._tracks.sort(key=lambda track: (not track.name, -track.samples[-1].time_s))
-        self._tracks = [
-            track
-            for track in self._tracks[:MOST_TRACKS]
-            if track.name or now_s - track.samples[-1].time_s < MEMORY_S
-        ]
+        self._tracks.sort(key=lambda track: (not track.name, -track.heard_s))
+        tracks = self._tracks[:MOST_TRACKS]
+        self._tracks = [track for track in tracks if track.name or now_s - track.heard_s < MEMORY_S]
 
-    def _assign(self, samples: list[_Sample], fixes: list[Fix]) -> dict[int, _Track]:
-        """A track for each sample that can have one, the likeliest pairs first."""
-        pairs = [
-            (cost, index, track)
-            for index, (sample, fix) in enumerate(zip(samples, fixes, strict=True))
-            for track in self._tracks
-            if (cost := track.cost(sample, fix.name)) < math.inf
-        ]
-        owners: dict[int, _Track] = {}
-        for _, index, track in sorted(pairs, key=lambda pair: pair[0]):
-            if index not in owners and track not in owners.values():
-                owners[index] = track
-        return owners
-
-    def _walker_behind(self, sample: _Sample, track: _Track | None) -> _Track | None:
-        """The older track whose path explains a new source: a walker's words are places apart."""
-        if track and sample.time_s - track.born_s > _HISTORY_S / 2:
-            return None
-        older = (other for other in self._tracks if not track or other.id < track.id)
-        return next((other for other in older if other.passes(sample)), None)
+    def _join_twins(self, heard: dict[_Track, Fix]) -> None:
+        """A walker's first syllables, far apart, look like two sources until its path shows."""
+        for older, younger in itertools.combinations(sorted(heard, key=lambda t: t.id), 2):
+            if older in heard and younger in heard:
+                if younger.repeats(older) or (not younger.name and older.repeats(younger)):
+                    for sample in younger.path.samples:
+                        older.add(sample)
+                    heard[older] = min(heard[older], heard.pop(younger), key=_rank)
+                    self._tracks.remove(younger)
 
 
-def _is_standing(before: _Sample, after: _Sample) -> bool:
-    reach_m = _SLOWEST_M_S * (after.time_s - before.time_s)
-    return math.dist(before.position_m, after.position_m) < reach_m
+def _turn(fix: Fix) -> tuple[bool, bool, float]:
+    """Names settle first, and doubtful fixes last; a walker's syllables follow each other."""
+    return not fix.name, fix.ambiguous, fix.time_s if fix.duration_s < _SYLLABLE_S else -math.inf
 
 
-def _is_echo_of_event(track: _Track, sample: _Sample, fix: Fix) -> bool:
-    """Whether this is a lone, short sound that an earlier window has reported."""
-    if fix.name or fix.duration_s > _EVENT_S or not track.samples:
-        return False
-    *earlier, last = track.samples
-    return (
-        abs(sample.time_s - last.time_s) < _SAME_SOUND_S
-        and math.dist(sample.position_m, last.position_m) < _JITTER_M
-        and not (earlier and last.time_s - earlier[-1].time_s < 0.9)
-    )
-
-
-def _line_through(samples: list[_Sample], time_s: float, reach_s: float) -> _Line:
-    """Weighted least squares, in which samples count less the farther they are from a time."""
-    times_s, positions_m, sigmas_m = map(np.array, zip(*samples, strict=True))
-    weights = 1 / ((1 + ((times_s - time_s) / reach_s) ** 2) ** 2 * (sigmas_m**2 + 0.05**2))
-    weights /= weights.sum()
-    mean_s, mean_m = weights @ times_s, weights @ positions_m
-    times_s, positions_m = times_s - mean_s, positions_m - mean_m
-    variance_s2 = weights @ times_s**2
-    velocity_m_s = (weights * times_s) @ positions_m / variance_s2
-    residuals_m = positions_m - times_s[:, None] * velocity_m_s
-    scatter_m = math.sqrt(weights @ np.vecdot(residuals_m, residuals_m))
-    return _Line(mean_s, mean_m, velocity_m_s, scatter_m, math.sqrt(variance_s2))
+def _rank(fix: Fix) -> tuple[bool, bool, float]:
+    return not fix.name, fix.ambiguous, -fix.strength
 
 
 def _source(track: _Track, fix: Fix, time_s: float) -> Source:
-    position_m, sigma_m = fix.position_m, fix.sigma_m
-    velocity_m_s = (0.0, 0.0, 0.0) if track.is_still else None
-    if track.heading:
-        line = _line_through(track.samples, time_s, _PLACE_S)
+    position_m, sigma_m, path = fix.position_m, fix.sigma_m, track.path
+    velocity_m_s = (0.0, 0.0, 0.0) if path.is_still else None
+    if path.heading and (line := path.line(time_s, _PLACE_S)):
         position_m, velocity_m_s = line.at(time_s), tuple(line.velocity_m_s.round(3).tolist())
-        unsure_s = math.hypot(0.03, 0.15 * (time_s - line.time_s))
-        sigma_m = math.hypot(sigma_m, line.scatter_m / 2, math.hypot(*velocity_m_s) * unsure_s)
+        unsure_s = math.hypot(0.02, 0.25 * (time_s - path.nearest(time_s).time_s))
+        sigma_m = math.hypot(sigma_m, line.scatter_m, line.speed_m_s * unsure_s)
     x, y, z = position_m.round(4).tolist()
     return Source(
         id=track.id,

@@ -21,6 +21,7 @@ _SLACK = 9  # lags; how far an arrival may lie from where it is expected
 _PEAK_LAGS, _RISE_LAGS = 5, 40
 _RISE_WEIGHT = 0.25
 _RIVAL_SHARE, _RIVAL_POWER = 0.7, 12.0
+_SURE_HEIGHT = 2.4
 _FLOOR = 0.03  # lags; the sketch's own error, however clear the sound
 _BOUND_FACTOR = 1.5  # measured errors over the Cramér-Rao bound
 
@@ -81,6 +82,7 @@ def time_arrivals(
     heights = np.maximum(in_phase.max(axis=1), 1e-3)
     array_heights = np.sqrt(2 * power[rows, peaks])[array] + 1e-3
     shared = np.hypot(_BOUND_FACTOR / (width * array_heights), 3 * _FLOOR)
+    shared += _SLACK * np.exp(-((array_heights / _SURE_HEIGHT) ** 2))  # it may be a peak of noise
     sigma = np.where(alone, shared, np.hypot(_BOUND_FACTOR / (carrier * heights), _FLOOR))
     sigma[(heights < 1) | (array_heights < 2.8)] = np.inf
     node_sigma = np.zeros(geometry.n_nodes)

@@ -16,16 +16,17 @@ from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 
 SAME_PLACE_M = 0.35
+_LEAST_EVIDENCE = 12.0
 _RIVAL_MARGIN = 2.0
 
 
 class Locator:
-    """Reports a template whose evidence, a log likelihood, is at least ``least_evidence``."""
+    """A fix's strength is the number of deviations that noise exceeds as seldom."""
 
-    def __init__(self, geometry: Geometry, least_evidence: float) -> None:
+    def __init__(self, geometry: Geometry) -> None:
         span_m = distances_m(geometry.mics_m, geometry.mics_m).max()
         max_lag = round(span_m / geometry.speed_m_s * RATE_HZ)
-        self._geometry, self._least_evidence = geometry, least_evidence
+        self._geometry = geometry
         self._filter = MatchedFilter(geometry, max_lag)
         self._search = Search(geometry, max_lag)
 
@@ -42,7 +43,7 @@ class Locator:
         best = int(votes.scores.argmax())
         timing = self._time(values, votes, best)
         evidence = timing.evidence - responses.log_trials
-        if evidence < self._least_evidence or not timing.is_enough:
+        if evidence < _LEAST_EVIDENCE or not timing.is_enough:
             return None
         fit = self._fit(timing, best, clock_s)
         if geometry.is_excluded(fit.position_m):

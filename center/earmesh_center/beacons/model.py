@@ -18,10 +18,10 @@ from earmesh_protocol.constants import BLOCK_S
 _PART_STEPS = 4  # a loudspeaker's clock, 100 ppm off, slips by 1.6 samples in this time
 _LONGEST_STEPS = 16
 _MOST_PARTS = 64
-_STILL_M = 0.01
+_STILL_M = 0.015
 _SMEARED = 0.8  # one step of a still beacon has half the strength of four
-_EVIDENCE = 25.0  # noise, talkers and other beacons reach about 5, and seldom 18
-_EVIDENCE_IF_COUNTED = 20.0
+_STRENGTH = 7.1  # noise, talkers and other beacons reach about 3, and 6 in a window of a thousand
+_STRENGTH_IF_COUNTED = 6.0
 
 
 @dataclass
@@ -48,7 +48,8 @@ class BeaconModel:
             for name, reference in options.references.items()
         ]
         self._history = History(geometry, int(min(self._window_steps, _LONGEST_STEPS)))
-        self._locator = Locator(geometry, _EVIDENCE_IF_COUNTED if options.n_sources else _EVIDENCE)
+        self._locator = Locator(geometry)
+        self._least_strength = _STRENGTH_IF_COUNTED if options.n_sources else _STRENGTH
         self._clock_s: Floats = np.zeros(geometry.n_nodes)
         self._new_steps = 0
 
@@ -98,7 +99,8 @@ class BeaconModel:
             count = len(beacon.templates)
             for _ in range(min(count, 2) if self._window_steps <= _PART_STEPS else count):
                 template = beacon.templates[beacon.piece]
-                if fix := self._locator.find(sketch, template, start_s, self._clock_s):
+                fix = self._locator.find(sketch, template, start_s, self._clock_s)
+                if fix and (fix.strength > self._least_strength or _is_still(fix, beacon.last)):
                     fixes.append(replace(fix, name=beacon.name))
                     runs_out = fix.time_s < start_s + n_steps * BLOCK_S / 2 - 0.01
                     beacon.piece = (beacon.piece + runs_out) % count
@@ -108,9 +110,11 @@ class BeaconModel:
 
 
 def merge(beacons: list[Fix], others: list[Fix], n_sources: int | None) -> list[Fix]:
-    """The beacons, and as many other sources as the count allows that are not one of them."""
+    """The beacons, and the other fixes unless they are a beacon's or the count is reached."""
+    if n_sources is not None and len(beacons) >= n_sources:
+        return beacons[:n_sources]
     fresh = [fix for fix in others if not any(_same_place(fix, beacon) for beacon in beacons)]
-    return _strongest((beacons + fresh)[:n_sources])
+    return _strongest(beacons + fresh)
 
 
 def _is_still(now: Fix | None, before: Fix | None) -> bool:

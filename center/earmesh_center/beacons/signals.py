@@ -6,9 +6,9 @@ from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 
 BAND_HZ = (800.0, 6800.0)
-DURATION_S = 0.512
-_HOP_S = 0.008
-_SWEEP_HZ = 375.0
+DURATION_S = 1.024
+_HOP_S = 0.016
+_SWEEP_HZ = 750.0
 _PEAK = 0.7
 
 
@@ -40,5 +40,5 @@ def beacon(
     hop, share = np.divmod(np.arange(round(n_hops * _HOP_S * rate_hz)) / (_HOP_S * rate_hz), 1)
     hop, time_s = hop.astype(int), (share - 0.5) * _HOP_S
     turns = phases[hop] + (low_hz + slots[hop] * width_hz + slopes_hz_s[hop] * time_s / 2) * time_s
-    fade = np.sin(np.pi / 2 * np.minimum(1, 8 * np.minimum(share, 1 - share))) ** 2
+    fade = np.sin(np.pi / 2 * np.minimum(1, 16 * np.minimum(share, 1 - share))) ** 2
     return _PEAK * fade * np.sin(2 * np.pi * turns)
