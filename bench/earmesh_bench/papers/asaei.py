@@ -1,6 +1,7 @@
 """Figure 3 of Asaei et al. (2014), as printed and with earmesh's spectral model."""
 
 import itertools
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 import earmesh
 from earmesh_bench.cases import excerpt
-from earmesh_center.geometry import Geometry
+from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.options import Options, SolverName, StructureName
 from earmesh_center.solvers.equations import power
 from earmesh_center.spectral import frames
@@ -19,6 +20,7 @@ from earmesh_center.spectral.lattice import LOWEST_HZ, greens, image_model, latt
 from earmesh_center.spectral.recovery import BLOCK_BINS, in_blocks, recover, speech_ar
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
+from earmesh_protocol.messages import Source
 from earmesh_protocol.site import Area, Node, Room, Site
 from earmesh_sim import acoustics
 
@@ -27,6 +29,8 @@ COUNTS = range(5, 11)
 LAYOUTS = ("ad hoc", "compact")
 PAPER_SOLVERS: tuple[SolverName, ...] = ("iht", "l1l2", "bsbl")
 _COMPACT_RADIUS_M = 0.1
+_FOUND_M = 0.2
+_R95 = math.sqrt(-2 * math.log(0.05))  # the 95% radius in the plane, in deviations
 _SEED = 2014
 
 
@@ -71,6 +75,12 @@ def cube_site(layout: str, rng: np.random.Generator, rt60_s: float = RT60_S) -> 
     )
 
 
+def voices_of(speech: list[Floats], count: int, rng: np.random.Generator) -> list[Floats]:
+    """One second each, of equal power, from different clips as far as there are enough."""
+    clips = np.resize(rng.permutation(len(speech)), count)
+    return [excerpt(speech[clip], RATE_HZ, rng) for clip in clips]
+
+
 def mixture(
     site: Site, voices: list[Floats], condition: Condition, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
@@ -105,7 +115,7 @@ def locate(site: Site, audio: Floats, count: int, method: Method) -> Floats:
         None, count, model="spectral", solver=method.solver, structure=method.structure
     )
     (location,) = earmesh.locate(site, audio, RATE_HZ, options)
-    return np.reshape([(s.x, s.y, s.z) for s in location.sources], (-1, 3))
+    return _positions_m(location.sources)
 
 
 def _as_printed(site: Site, audio: Floats, count: int, solver: SolverName) -> Floats:
@@ -139,9 +149,7 @@ def measure(speech: list[Floats], trials: int) -> Results:
         site = cube_site(layout, np.random.default_rng([_SEED, trial]), rt60_s)
         lattice_of(site)  # built once a site, so it is kept out of the times
         rng = np.random.default_rng([_SEED, trial, count, LAYOUTS.index(layout)])
-        clips = np.resize(rng.permutation(len(speech)), count)
-        voices = [excerpt(speech[clip], RATE_HZ, rng) for clip in clips]
-        talkers_m, audio = mixture(site, voices, condition, rng)
+        talkers_m, audio = mixture(site, voices_of(speech, count, rng), condition, rng)
         for method in methods:
             start_s = time.process_time()
             share = right_cells(locate(site, audio, count, method), talkers_m)
@@ -156,6 +164,7 @@ def run(speech: list[Floats], out: Path, trials: int) -> None:
     print(f"({HEADLINE_FACTOR * trials} for {HEADLINE} with {COUNTS[-1]} talkers and echoes)")
     _figure_3(results).savefig(out / "asaei-figure-3.png", dpi=100)
     _most_talkers(results)
+    count_unknown(speech, 2 * trials)
     _figure_4(speech).savefig(out / "asaei-figure-4.png", dpi=100)
 
 
@@ -188,6 +197,41 @@ def _most_talkers(results: Results) -> None:
         means = np.array([np.mean(results[*case, method, COUNTS[-1]], 0) for case in cases])
         percents = " ".join(f"{100 * share:6.1f}" for share in means[:, 0])
         print(f"{method!s:32} {percents}   {means[:, 1].mean():.3f} s of CPU a second")
+
+
+def count_unknown(speech: list[Floats], trials: int) -> None:
+    """Print what the default window and counting give, for talkers far from any cell's centre."""
+    rows = defaultdict(list)
+    solvers: tuple[SolverName, ...] = ("ibal0", "iht", "l1l2", "bsbl")
+    for trial in range(trials):
+        rng = np.random.default_rng([_SEED, trial, 0])
+        site = cube_site(LAYOUTS[trial % 2], rng)
+        lattice_of(site)
+        for count in (1, 3, 6, 10):
+            talkers_m, audio = mixture(site, voices_of(speech, count, rng), OFF_CENTRE[-1], rng)
+            for solver in solvers:
+                start_s = time.process_time()
+                options = Options(model="spectral", solver=solver)
+                sources = earmesh.locate(site, audio, RATE_HZ, options)[-1].sources
+                spent_s = time.process_time() - start_s
+                gaps_m = distances_m(_positions_m(sources), talkers_m)
+                found = (gaps_m < _FOUND_M).any(axis=0).mean()
+                errors = np.column_stack([gaps_m.min(axis=1), [s.sigma for s in sources]])
+                rows[solver, count].append((found, spent_s, errors))
+    print(f"\nCount unknown, {OFF_CENTRE[-1].name}, {trials} trials; found is within {_FOUND_M} m")
+    for (solver, count), results in sorted(rows.items()):
+        founds, spents_s, parts = zip(*results, strict=True)
+        errors_m, sigmas_m = np.concatenate(parts).T
+        print(
+            f"{solver:6}{count:3} talkers: recall {np.mean(founds):.1%},"
+            f" precision {np.mean(errors_m < _FOUND_M):.1%}, median {np.median(errors_m):.3f} m,"
+            f" in the 95% region {np.mean(errors_m < _R95 * sigmas_m):.1%},"
+            f" {np.mean(spents_s):.3f} s of CPU a second"
+        )
+
+
+def _positions_m(sources: tuple[Source, ...]) -> Floats:
+    return np.reshape([(source.x, source.y, source.z) for source in sources], (-1, 3))
 
 
 def _figure_4(speech: list[Floats]) -> Figure:

@@ -29,6 +29,13 @@ class Dictionary:
     atoms: Numbers  # (n_rows, n_atoms)
     data: Numbers  # (n_rows,)
 
+    def __post_init__(self) -> None:
+        atoms, data = self.atoms.shape, self.data.shape
+        stacked = isinstance(self, Stack)
+        rows = (*data[:2], *data[3:]) if stacked else data
+        if len(atoms) != (4 if stacked else 2) or atoms[:-1] != rows:
+            raise ValueError(f"atoms of shape {atoms} cannot explain data of shape {data}")
+
     @cached_property
     def correlations(self) -> Numbers:
         return self.adjoint(self.data)

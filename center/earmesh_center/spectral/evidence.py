@@ -16,7 +16,7 @@ _CHANCE_WINS, _CHANCE_WINS_A_SECOND, _GHOST_SHARE = 0.85, 0.15, 0.03
 """The wins that noise gives a place, and that a talker gives to its strongest ghost."""
 _MOST_STRAY_SHARE = 0.1
 """With more of all wins scattered over chance places, the room is not the one that the site has."""
-_FLOOR_M, _ONE_WIN_M = 0.009, 0.016
+_FLOOR_M, _ONE_WIN_M = 0.011, 0.022
 
 
 @dataclass(frozen=True, eq=False)

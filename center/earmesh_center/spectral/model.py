@@ -21,6 +21,8 @@ from earmesh_protocol.site import Site
 _SCAN_STEPS = SCAN_FRAMES // frames.FRAMES_A_STEP
 _PEAKS, _SPARE_PEAKS, _CELLS = 16, 4, 36
 _SAME_ATOM_M = 0.025
+_NEAR_M, _NEAR_SIGMA_M = 0.2, 0.025
+"""Beside a microphone, that one outweighs the others, and atoms change little with the place."""
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class SpectralModel:
         sigmas_s = [feed.clock.sigma_s for node in used if (feed := step.feeds[node])]
         self._clock_sigma_s = max(sigmas_s) if len(used) > 1 else 0.0
         spectra = frames.spectra_of(step, self._geometry, self._lattice.bins)
+        spectra[:, ~spectra[..., mics].any(axis=0).all(axis=-1)] = 0  # a node had not yet begun
         whitened = spectra @ self._scan.whitener.mT
         self._scan.push(whitened)
         self._pending.append((step.end_s, whitened))
@@ -85,7 +88,9 @@ class SpectralModel:
 
     def _fix(self, talker: Talker, duration_s: float) -> Fix:
         geometry = self._geometry
-        variance_m2 = talker.sigma_m**2 + (self._clock_sigma_s * geometry.speed_m_s) ** 2
+        nearness = math.exp(-distances_m(talker.position_m, geometry.mics_m).min() / _NEAR_M)
+        clock_m = self._clock_sigma_s * geometry.speed_m_s
+        variance_m2 = math.hypot(talker.sigma_m, clock_m, _NEAR_SIGMA_M * nearness) ** 2
         off_centre_m = talker.position_m - geometry.bounds_m.mean(axis=0)
         anywhere_m2 = np.ptp(geometry.bounds_m, axis=0) ** 2 / 12 + off_centre_m**2
         return Fix(
