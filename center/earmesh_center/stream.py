@@ -9,6 +9,7 @@ from earmesh_protocol.codec.mdct import HOP
 from earmesh_protocol.constants import BLOCK_SAMPLES
 
 HISTORY_SAMPLES = 12 * BLOCK_SAMPLES
+_FEW_ONSETS = 4  # noise alone gives about one in two blocks
 
 
 class Tape:
@@ -51,6 +52,8 @@ class Stream:
     def __init__(self, n_mics: int, boot: int) -> None:
         self.boot = boot
         self.end_sample = 0
+        self.onsets_end = 0
+        """The end of the latest block in which a sound set in."""
         self.sketch = Tape(n_mics, HISTORY_SAMPLES)
         self.frame_means = Tape(n_mics, HISTORY_SAMPLES // FRAME_SAMPLES)
         """Equation 9 of Ke et al., indexed by ``sample // 1024``."""
@@ -61,6 +64,8 @@ class Stream:
         """Append a block that is later than all before it."""
         self.end_sample = first_sample + BLOCK_SAMPLES
         self.frame_means.add(first_sample // FRAME_SAMPLES, decoded.frame_means)
+        if decoded.onsets >= _FEW_ONSETS:
+            self.onsets_end = self.end_sample
         if decoded.sketch is not None:
             self.sketch.add(first_sample - HOP, decoded.sketch)
         if decoded.audio is not None:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from earmesh_center.geometry import Geometry
+from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import curves_around, runs
-from earmesh_center.timing.pairs import WITHIN_WEIGHT, Pairs, nearest_arrays
+from earmesh_center.timing.pairs import Pairs, nearest_arrays
 from earmesh_protocol.arrays import Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
 
@@ -36,16 +37,14 @@ class Sharpener:
     def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
         self._geometry, self._pairs = geometry, pairs
         self._rows = np.arange(len(pairs))
-        self._weights = np.where(self._rows < pairs.n_within, WITHIN_WEIGHT, 1)
 
-    def sharpen(self, correlations: Floats, power: Floats, points_m: Floats) -> Candidates:
-        """``power`` is the mean square of each correlation."""
-        noise = math.sqrt(power @ self._weights**2)
+    def sharpen(self, correlations: Correlations, points_m: Floats) -> Candidates:
+        noise = math.sqrt(correlations.power @ self._pairs.weights**2)
         geometry, pairs = self._geometry, self._pairs
         count, n_arrays = len(points_m), len(geometry.arrays_m)
         each = np.arange(count)[:, None]
         times = np.rint(geometry.travel_time_s(points_m) * (RATE_HZ * _FINE)).astype(np.intp)
-        curves = curves_around(correlations, pairs.lags(times), _REACH, _FINE)
+        curves = curves_around(correlations.values, pairs.lags(times), _REACH, _FINE)
 
         near = np.zeros((count, n_arrays), np.float32)
         near[each, nearest_arrays(geometry, points_m)] = 1
@@ -64,7 +63,7 @@ class Sharpener:
         near = near[:, geometry.array_of_mic]
         judges = near[:, pairs.first] * near[:, pairs.second]
         heights = curves[each, self._rows, offset + _HALF]
-        scores = (heights * judges) @ self._weights / noise - misfit
+        scores = (heights * judges) @ self._pairs.weights / noise - misfit
         return Candidates(points_m, (times + moved) / _FINE, heights, judges, scores)
 
     def _unexplained(self, points_m: Floats, heard: Floats) -> Floats:

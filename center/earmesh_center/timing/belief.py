@@ -6,6 +6,10 @@ from earmesh_center.timing.pick import Pick
 
 SURE_ODDS = 3.0
 """From here on a source is sure enough to learn from."""
+SCORE_SLOPE = 5.0
+"""Log odds for each unit of the score's logarithm."""
+GHOST_SCORE = 10.0
+"""What the echoes of a source that was taken out reach."""
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 
@@ -25,7 +29,7 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
         odds = 4.0 * math.log(score) - 9.4
     else:
         odds = (
-            5.0 * math.log(score)
+            SCORE_SLOPE * math.log(score)
             + 2.65 * math.log(max(pick.contrast, 1))
             + 3.7 * math.log(score / max(pick.rival_score, score / 2))
             + 2.85 * math.log(min(max(nearest_m, 0.01), 1.5))

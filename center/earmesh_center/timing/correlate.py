@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -16,6 +17,13 @@ from earmesh_protocol.constants import BLOCK_SAMPLES, RATE_HZ
 _TILT = 0.3  # cross-spectra are weighted by this power of frequency: echoes blur the lows most
 _WHITE_BINS = 8
 _WHITE_FLOOR = 0.25  # of the mean power; weaker frequencies are not raised any further
+
+
+@dataclass(frozen=True, eq=False)
+class Correlations:
+    values: Floats  # (n_pairs, 2 * max_lag + 1), lag 0 in the middle
+    power: Floats  # (n_pairs,), the mean square of each
+    whitening: Floats  # (n_freqs,), the weight that each frequency got
 
 
 class Correlator:
@@ -70,8 +78,8 @@ class Correlator:
             cross += product
         return cross
 
-    def correlations(self, cross: Complexes) -> Floats:
-        """``(n_pairs, 2 * max_lag + 1)``, lag 0 in the middle, after whitening ``cross`` in place.
+    def correlations(self, cross: Complexes) -> Correlations:
+        """Whitens ``cross`` in place, and transforms it.
 
         Voiced speech crowds a few frequencies, whose ringing would hide the peak that all share.
         """
@@ -79,9 +87,11 @@ class Correlator:
         parts = (between if between.any() else cross).view(np.float32)
         power = np.einsum("pk,pk->k", parts, parts).reshape(-1, 2 * _WHITE_BINS).sum(axis=1)
         gain = (power / (power.mean() + 1e-30) + _WHITE_FLOOR) ** -0.5
-        cross *= gain.astype(np.complex64).repeat(_WHITE_BINS)
+        whitening = gain.repeat(_WHITE_BINS)
+        cross *= whitening.astype(np.complex64)
         circular, max_lag = fft.irfft(cross, self._length), self._pairs.max_lag
-        return np.concatenate([circular[:, -max_lag:], circular[:, : max_lag + 1]], axis=1)
+        values = np.concatenate([circular[:, -max_lag:], circular[:, : max_lag + 1]], axis=1)
+        return Correlations(values, np.vecdot(values, values) / values.shape[1], whitening)
 
 
 def phasors(radians: Floats) -> Complexes:

@@ -8,6 +8,7 @@ pattern picks the place out again when the direct sound alone is in doubt.
 import numpy as np
 
 from earmesh_center.geometry import distances_m
+from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import around
 from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Floats
@@ -30,7 +31,7 @@ class Echoes:
         self.atoms: Floats = np.zeros((0, size), np.float32)
         self.counts: Floats = np.zeros(0)
 
-    def learn(self, correlations: Floats, times: Floats, position_m: Floats) -> None:
+    def learn(self, correlations: Correlations, times: Floats, position_m: Floats) -> None:
         """Equation 24 of Ke et al. for a code of one atom: a running mean that forgets."""
         apart_m = distances_m(position_m, self.places_m)
         self.counts *= _MEMORY ** (1 / self._capacity)  # so that a new seat can replace an old one
@@ -50,7 +51,7 @@ class Echoes:
         self.atoms[atom] += (pattern - self.atoms[atom]) / self.counts[atom]
         self.places_m[atom] += (position_m - self.places_m[atom]) / self.counts[atom]
 
-    def recognise(self, correlations: Floats, atoms: list[int], times: Floats) -> int | None:
+    def recognise(self, correlations: Correlations, atoms: list[int], times: Floats) -> int | None:
         """Which of ``atoms``, heard at ``times`` ``(n, n_mics)``, clearly matches; by position."""
         cosines = [
             self._pattern(correlations, heard) @ atom / (np.linalg.norm(atom) + 1e-9)
@@ -58,8 +59,8 @@ class Echoes:
         ]
         return int(np.argmax(cosines)) if max(cosines) > self._match else None
 
-    def _pattern(self, correlations: Floats, times: Floats) -> Floats:
+    def _pattern(self, correlations: Correlations, times: Floats) -> Floats:
         between = slice(self._pairs.n_within, None)
-        curves = around(correlations[between], self._pairs.lags(times)[between], _LAGS)
+        curves = around(correlations.values[between], self._pairs.lags(times)[between], _LAGS)
         curves[:, _LAGS - _DIRECT_LAGS : _LAGS + _DIRECT_LAGS + 1] = 0
         return curves.ravel() / (np.linalg.norm(curves) + 1e-20)

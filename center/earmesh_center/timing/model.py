@@ -1,46 +1,49 @@
-"""The timing model: turns the sources that the pursuit finds into fixes, and learns from them."""
+"""The timing model: decides how hard to look at each step, and learns from what it finds.
+
+A full search is made every two seconds, and whenever anything changes. In between, a quiet room
+is left alone, a lone source that stands still is followed, and a walker is located in the newest
+sound only.
+"""
 
 import math
-from collections.abc import Iterator
 from itertools import combinations, islice
 
 import numpy as np
 
 from earmesh_center.geometry import Geometry
-from earmesh_center.model import Arrivals, Fix, Step
+from earmesh_center.model import Fix, Step
 from earmesh_center.options import MAX_SOURCES, Options
 from earmesh_center.solvers import SOLVERS
 from earmesh_center.timing.background import Background
-from earmesh_center.timing.belief import SURE_ODDS
 from earmesh_center.timing.correlate import Correlator
-from earmesh_center.timing.fit import POSE_PRIOR, Fit, clock_sigmas_s, fit_position, mixture
+from earmesh_center.timing.fit import clock_sigmas_s
+from earmesh_center.timing.fixer import Fixer, spread
+from earmesh_center.timing.follow import Follower
 from earmesh_center.timing.pairs import Pairs
-from earmesh_center.timing.pick import APART_M
 from earmesh_center.timing.pursuit import Found, Pursuit
 from earmesh_center.timing.window import Window
 from earmesh_protocol.arrays import Floats
-from earmesh_protocol.constants import BLOCK_S, RATE_HZ
+from earmesh_protocol.constants import BLOCK_S
 
-_DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places that it might be
-_LOOK_EVERY_S = 4 * BLOCK_S  # for a second source, while the first is alone and stays put
-_BUSY_S = 10.0  # how long after a sign of a second source every step looks for it
+_SEARCH_EVERY_S = 7.5 * BLOCK_S
+_MOST_CROWDING = 16  # each step with several sources keeps one later step from following
 _MOMENT_S, _WALK_M_S, _WALK_MEMORY_S = 0.17, 2.0, 3.0
-_POSE_MEMORY, _POSE_TRUST = 0.95, 0.5
 
 
 class TimingModel:
     def __init__(self, geometry: Geometry, options: Options, band_hz: tuple[float, float] | None):
         self._geometry, self._options = geometry, options
-        pairs = Pairs.of(geometry)
-        self._correlator = Correlator(geometry, pairs, band_hz)
-        self._window = Window(geometry, pairs, self._correlator, options.window_steps)
-        self._pursuit = Pursuit(geometry, pairs, self._window, SOLVERS[options.solver])
+        self._pairs = Pairs.of(geometry)
+        self._correlator = Correlator(geometry, self._pairs, band_hz)
+        self._window = Window(geometry, self._pairs, self._correlator, options.window_steps)
+        self._pursuit = Pursuit(geometry, self._pairs, self._window, SOLVERS[options.solver])
+        self._fixer = Fixer(geometry, self._correlator.frame_s)
         self._background = Background()
-        self._pose_evidence = np.zeros(len(POSE_PRIOR))
-        self._surveyed_m = np.full(3, np.inf)
         self._clock_sigma_s = np.zeros(geometry.n_nodes)
-        self._walks: list[Fix] = []
-        self._now_s = self._looked_s = self._busy_s = self._walked_s = -math.inf
+        self._follower: Follower | None = None
+        self._latest: list[Fix] = []
+        self._crowding = 0
+        self._now_s = self._searched_s = self._walked_s = -math.inf
 
     @property
     def polarity(self) -> Floats:
@@ -53,17 +56,11 @@ class TimingModel:
         self._now_s = step.end_s
 
     def locate(self) -> list[Fix]:
-        """A walker gives several fixes, each for its own moment; a count counts it once."""
-        if self._walks and not self._is_look_due():
-            heard = [fix for _, fix in self._heard(self._pursuit.newest())]
-            heard += [fix for fix in self._walks if fix.time_s > self._window.frame_times_s[0]]
-        else:
-            heard = self._search()
-        self._walks = []
+        """A walker gives one fix for each of its moments, so there may be more than the count."""
+        heard = self._glance()
+        self._latest = heard = self._search() if heard is None else heard
         if _is_walking(heard):
             self._walked_s = self._now_s
-            if all(fix.duration_s < _MOMENT_S or fix.ambiguous for fix in heard):
-                self._walks = heard
         self._background.fade()
         inside = [fix for fix in heard if not self._geometry.is_excluded(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]
@@ -97,81 +94,58 @@ class TimingModel:
             ("echo_counts", echoes, "counts"),
         ]
 
-    def _search(self) -> list[Fix]:
-        """Looking for one more source costs as much as the first did, and most rooms have one.
-
-        So a lone source that stays put is looked past only now and then.
-        """
+    def _glance(self) -> list[Fix] | None:
+        """The step's fixes, if they can be had without a search."""
         count = self._options.n_sources
-        fixes: list[Fix] = []
+        if self._now_s - self._searched_s > _SEARCH_EVERY_S or (count or 1) > 1:
+            return None
+        if self._follower:
+            found = self._follower.follow()
+            return found and [self._fix(found)]
+        has_onsets = self._window.slices[-1].has_onsets
+        if not self._latest:
+            return None if has_onsets or count else []
+        if self._is_walking and all(f.duration_s < _MOMENT_S or f.ambiguous for f in self._latest):
+            fixes = [self._fix(found) for found in self._pursuit.newest()] if has_onsets else []
+            start_s = self._window.frame_times_s[0]
+            return fixes + [fix for fix in self._latest if fix.time_s > start_s] or None
+        return None
+
+    def _search(self) -> list[Fix]:
+        count = self._options.n_sources
+        sources = self._pursuit.sources(-math.inf if count else 0, walking=self._is_walking)
+        heard: list[tuple[Found, Fix]] = []
         wanted = 0
-        walking = self._now_s - self._walked_s < _WALK_MEMORY_S
-        sources = self._pursuit.sources(-math.inf if count else 0, walking=walking)
-        for found, fix in self._heard(sources):
-            if found.odds > 0 and (fixes or found.is_brief):
-                self._busy_s = self._now_s
-            fixes.append(fix)
-            is_ignored = self._geometry.is_excluded(fix.position_m) or self._background.holds(fix)
-            wanted += not is_ignored
-            if count:
-                is_done = wanted >= count and (not found.is_brief or found.odds < 0)
-            else:
-                is_busy = found.pick.company or is_ignored or self._now_s - self._busy_s < _BUSY_S
-                is_done = not (is_busy or self._is_look_due())
-            if is_done:
-                break
-        if fixes and self._is_look_due():
-            self._looked_s = self._now_s
-        return fixes
-
-    def _is_look_due(self) -> bool:
-        return self._now_s - self._looked_s > _LOOK_EVERY_S - 1e-3
-
-    def _heard(self, sources: Iterator[Found]) -> Iterator[tuple[Found, Fix]]:
-        """Each source with its fix, learning from the likely ones."""
         for found in islice(sources, 2 * MAX_SOURCES):
-            arrivals = Arrivals(found.polished.times / RATE_HZ, found.polished.sigma / RATE_HZ)
-            prior = POSE_PRIOR * (np.exp(self._pose_evidence) + 0.01)
-            start_m, clocks_s = found.pick.point_m, self._clock_sigma_s
-            fit = fit_position(self._geometry, arrivals, start_m, clocks_s, prior / prior.sum())
-            fix = self._fix(found, arrivals, fit)
-            if found.odds > 0 and self._options.learn:
-                self._learn(found, fit, fix)
-            yield found, fix
+            heard.append((found, fix := self._fix(found)))
+            if self._options.learn and fix.confirmed and not found.is_brief:
+                self._pursuit.echoes.learn(found.correlations, found.polished.times, fix.position_m)
+            wanted += not (
+                self._geometry.is_excluded(fix.position_m) or self._background.holds(fix)
+            )
+            if count and wanted >= count and (not found.is_brief or found.odds < 0):
+                break
+        is_crowded = sum(found.odds > 0 for found, _ in heard) > 1
+        self._crowding = min(max(self._crowding + (1 if is_crowded else -1), 0), _MOST_CROWDING)
+        self._follower = None
+        if self._window.is_full:
+            self._searched_s = self._now_s
+            if not self._crowding and heard and heard[0][1].confirmed and not heard[0][0].is_brief:
+                self._follower = Follower(
+                    self._pairs, self._correlator, self._window, self._pursuit.polisher, heard[0][0]
+                )
+        return [fix for _, fix in heard]
 
-    def _fix(self, found: Found, arrivals: Arrivals, fit: Fit) -> Fix:
-        pick, activity = found.pick, found.activity**2
-        covariance_m2, is_doubtful = fit.covariance_m2, found.odds < _DOUBTFUL_ODDS
-        if is_doubtful:
-            apart_m = np.zeros(3) if pick.rival_m is None else pick.rival_m - fit.position_m
-            rival_m2 = np.outer(apart_m, apart_m) / 4 + np.diag(self._geometry.searched * 0.4**2)
-            anywhere_m2 = np.diag(np.ptp(self._geometry.bounds_m, axis=0) ** 2 / 8)
-            wrong = 1 / (1 + math.exp(found.odds))
-            weights = np.array([1 - wrong, wrong * (1 - wrong**3), wrong**4])
-            spreads_m2 = covariance_m2 + np.array([np.zeros((3, 3)), rival_m2, anywhere_m2])
-            covariance_m2 = mixture(spreads_m2, weights)
-        return Fix(
-            position_m=fit.position_m,
-            covariance_m2=covariance_m2,
-            strength=pick.score,
-            time_s=float(activity @ self._window.frame_times_s / activity.sum()),
-            duration_s=_spread(activity) * self._correlator.frame_s,
-            arrivals=arrivals,
-            confirmed=pick.linked and found.odds > SURE_ODDS and fit.misfit < 3,
-            ambiguous=is_doubtful,
-        )
+    def _fix(self, found: Found) -> Fix:
+        fix = self._fixer.fix(found, self._window.frame_times_s, self._clock_sigma_s)
+        if self._options.learn and found.odds > 0:
+            fill = spread(found.activity) / len(found.activity)
+            self._background.hear(fix, fill, alone=not self._crowding)
+        return fix
 
-    def _learn(self, found: Found, fit: Fit, fix: Fix) -> None:
-        """Note steady sources, each place's echoes, and what it says of how exact the site is."""
-        fill = _spread(found.activity) / len(found.activity)
-        is_alone = self._now_s - self._busy_s > _BUSY_S
-        self._background.hear(fix, fill, alone=is_alone)
-        if fix.confirmed and not found.is_brief and self._is_look_due():
-            self._pursuit.echoes.learn(found.correlations, found.polished.times, fix.position_m)
-        if fix.confirmed and math.dist(fix.position_m, self._surveyed_m) > APART_M:
-            self._surveyed_m = fix.position_m
-            evidence = _POSE_MEMORY * self._pose_evidence + _POSE_TRUST * fit.pose_evidence
-            self._pose_evidence = np.maximum(evidence - evidence.max(), -10)
+    @property
+    def _is_walking(self) -> bool:
+        return self._now_s - self._walked_s < _WALK_MEMORY_S
 
 
 def _is_walking(fixes: list[Fix]) -> bool:
@@ -181,12 +155,3 @@ def _is_walking(fixes: list[Fix]) -> bool:
         0.1 < math.dist(a.position_m, b.position_m) < _WALK_M_S * abs(a.time_s - b.time_s)
         for a, b in combinations(sure, 2)
     )
-
-
-def _spread(weights: Floats) -> float:
-    """The number of equal weights that would be as even as these.
-
-    >>> _spread(np.array([0.0, 3, 3, 0]))
-    2.0
-    """
-    return float(weights.sum() ** 2 / (weights @ weights))

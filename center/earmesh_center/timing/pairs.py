@@ -1,6 +1,7 @@
 """Which microphones are correlated with which."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -65,6 +66,10 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.first)
 
+    @cached_property
+    def weights(self) -> Floats:
+        return np.where(np.arange(len(self)) < self.n_within, WITHIN_WEIGHT, 1)
+
     def lags(self, times: Floats) -> Floats:
         """``(..., n_pairs)`` from ``(..., n_mics)``: positive when the first hears later."""
-        return times[..., self.first] - times[..., self.second]
+        return times.take(self.first, axis=-1) - times.take(self.second, axis=-1)

@@ -8,6 +8,7 @@ from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.solvers import Gram, Problem
 from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.arrivals import Candidates, Sharpener
+from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import around
 from earmesh_center.timing.pairs import Pairs
 from earmesh_center.timing.search import Search
@@ -17,8 +18,8 @@ APART_M = 0.35
 """Places closer than this are one source."""
 _QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 48
 _CLEAR_LEAD = 0.7  # the search goes deeper unless the runner-up is below this share of the best
-_HOPELESS = 0.8  # share of the needed score from which a deeper search does not get there
-_ATOM_SHARE = 0.5  # of the best score; weaker candidates are not offered to the solver
+_HOPELESS = 0.87  # share of the needed score from which a deeper search does not get there
+_MOST_ATOMS = 8
 _PULSE = 2.0  # samples; the width of an atom's pulse
 _FIT_WEIGHT = 5.0
 _CLUTTER_LAGS = 40
@@ -40,13 +41,9 @@ class Pick:
     rival_m: Floats | None = None
     """The best other place."""
     rival_score: float = 0.0
-    company: bool = False
-    """The sparse solution holds more than this one source."""
 
 
 class Picker:
-    """``power`` is the mean square of each correlation, ``(n_pairs,)``."""
-
     def __init__(self, geometry: Geometry, pairs: Pairs, solver: Solver) -> None:
         self._pairs, self._solver = pairs, solver
         self._search = Search(geometry, pairs)
@@ -54,17 +51,15 @@ class Picker:
         self.steered_map = np.zeros(self._search.shape, np.float32)
         """Of the latest search for a first source."""
 
-    def pick(
-        self, correlations: Floats, power: Floats, taken_m: Floats, needed: float
-    ) -> Pick | None:
+    def pick(self, correlations: Correlations, taken_m: Floats, needed: float) -> Pick | None:
         """The best place away from ``taken_m`` ``(n, 3)``; None if there is no sound or no room.
 
         A window in which nothing comes near the ``needed`` score is not searched thoroughly.
         """
-        if not power.any():
+        if not correlations.power.any():
             return None
         points_m = self._search.points_m
-        steered = self._search.steered_map(correlations)
+        steered = self._search.steered_map(correlations.values)
         if len(taken_m):
             steered[distances_m(points_m, taken_m).min(axis=1) < APART_M] = -np.inf
         else:
@@ -72,47 +67,41 @@ class Picker:
         peaks = self._search.peaks(steered, _THOROUGH_PEAKS)
         if not len(peaks):
             return None
-        found = self.sharpener.sharpen(correlations, power, points_m[peaks[:_QUICK_PEAKS]])
+        found = self.sharpener.sharpen(correlations, points_m[peaks[:_QUICK_PEAKS]])
         ranked = self._distinct(found)
         first, second, *_ = [*found.scores[ranked], 0]
-        linked = power[self._pairs.n_within :].any()
+        linked = correlations.power[self._pairs.n_within :].any()
+        best = ranked[0]
         if linked and first > _HOPELESS * needed and second > _CLEAR_LEAD * first:
             highest = np.argpartition(-steered, min(_THOROUGH_POINTS, len(steered) - 1))
             more = np.union1d(peaks, highest[:_THOROUGH_POINTS])
             more = more[np.isfinite(steered[more])]
-            found = self.sharpener.sharpen(correlations, power, points_m[more])
+            found = self.sharpener.sharpen(correlations, points_m[more])
             ranked = self._distinct(found)
-
-        top = found.scores[ranked[0]]
-        atoms = [k for k in ranked if found.scores[k] > _ATOM_SHARE * top]
-        support = ranked[:1]
-        if linked and len(atoms) > 1 and top > needed:
-            support = [atoms[k] for k in self._sparse_support(found, atoms)] or support
-        rival = next((k for k in ranked if k != support[0]), None)
-        return self.describe(correlations, power, found, support[0], rival, len(support) > 1)
+            best = self._sparse_choice(found, ranked) if first > needed else ranked[0]
+        rival = next((k for k in ranked if k != best), None)
+        return self.describe(correlations, found, best, rival)
 
     def describe(
         self,
-        correlations: Floats,
-        power: Floats,
+        correlations: Correlations,
         found: Candidates,
         index: int,
         rival: int | None = None,
-        company: bool = False,
     ) -> Pick:
         """One of the candidates as a pick."""
         pairs, times, judges = self._pairs, found.times[index], found.judges[index]
         within, between = slice(pairs.n_within), slice(pairs.n_within, None)
-        linked = bool(power[between].any())
+        linked = bool(correlations.power[between].any())
         contrast = 0.0
         if linked:
-            curves = around(correlations[between], pairs.lags(times)[between], _CLUTTER_LAGS)
+            curves = around(correlations.values[between], pairs.lags(times)[between], _CLUTTER_LAGS)
             curves = np.add.reduceat(curves * judges[between, None], pairs.link_starts)
             height = curves[:, _CLUTTER_LAGS].sum()
             curves[:, _CLUTTER_LAGS - 2 : _CLUTTER_LAGS + 3] = 0
             contrast = height / np.sqrt(np.vdot(curves, curves) / (curves.shape[1] - 5) + 1e-20)
-        noise = np.sqrt(power[within].sum()) + 1e-9
-        at_zero = correlations[within, pairs.max_lag].sum()
+        noise = np.sqrt(correlations.power[within].sum()) + 1e-9
+        at_zero = correlations.values[within, pairs.max_lag].sum()
         return Pick(
             point_m=found.points_m[index],
             times=times,
@@ -123,7 +112,6 @@ class Picker:
             linked=linked,
             rival_m=None if rival is None else found.points_m[rival],
             rival_score=0.0 if rival is None else float(found.scores[rival]),
-            company=company,
         )
 
     def _distinct(self, found: Candidates) -> list[int]:
@@ -135,13 +123,18 @@ class Picker:
             same |= np.abs(lags[:, None] - lags).max(axis=2) < _PULSE
         return order[same.argmax(axis=1) == np.arange(len(order))].tolist()
 
-    def _sparse_support(self, found: Candidates, atoms: list[int]) -> list[int]:
-        """An atom is a pulse at its lag on every link; a ghost borrows its pulses from others."""
+    def _sparse_choice(self, found: Candidates, ranked: list[int]) -> int:
+        """The best candidate that sparse recovery keeps.
+
+        An atom is a pulse at its lag on every link. A ghost borrows its pulses from other
+        sources, so they explain it away.
+        """
+        atoms = ranked[:_MOST_ATOMS]
         lags = self._link_lags(found.times[atoms])
         gram = np.exp(np.square(lags[:, None] - lags) * (-0.25 / _PULSE**2)).mean(axis=2)
-        equations = Gram(gram, found.scores[atoms].astype(float))
+        equations = Gram(gram, found.scores[atoms])
         solution = self._solver(Problem(equations, non_negative=True, fit_weight=_FIT_WEIGHT))
-        return np.flatnonzero(solution.weights > 0).tolist()
+        return atoms[(solution.weights > 0).argmax()]
 
     def _link_lags(self, times: Floats) -> Floats:
         pair = self._pairs.n_within + self._pairs.link_starts

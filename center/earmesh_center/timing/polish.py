@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from earmesh_center.geometry import Geometry
+from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import curves_around
 from earmesh_center.timing.pairs import Pairs
+from earmesh_center.timing.pick import Pick
 from earmesh_protocol.arrays import Floats, Ints
 
 _FINE = 4  # steps a sample
 _REACH = 3  # samples either way
 _HALF = _REACH * _FINE
-_TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / (3 * _FINE)) ** 2).astype(np.float32)
+_TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / _HALF) ** 2).astype(np.float32)
 _NEWTON_FINE = 16
 _FLOOR = 0.03  # samples
 _SPREAD = 3.0  # echoes make errors this much larger than independent noise would
@@ -23,8 +25,6 @@ _FLIP_GAIN, _FLIP_SCORE = 2.5, 10.0  # in deviations; noise alone reaches neithe
 class Polished:
     times: Floats  # (n_mics,), samples
     sigma: Floats  # (n_mics,), samples; infinite for a microphone that took no part
-    polarity_margin: Floats
-    """``(n_mics,)``: by how many deviations each peak beats its trough."""
 
 
 class Polisher:
@@ -33,61 +33,63 @@ class Polisher:
         self._incidence = pairs.lags(np.eye(len(geometry.mics_m))).T
         self._firsts = (self._incidence.T > 0).astype(np.float32)
         self._seconds = (self._incidence.T < 0).astype(np.float32)
+        self._either = np.abs(self._incidence.T)
 
-    def polish(
-        self, correlations: Floats, power: Floats, times: Floats, judges: Floats
-    ) -> Polished:
-        """Move each time to the peak of its microphone's pairs, then take one Newton step.
-
-        Parameters
-        ----------
-        power : (n_pairs,)
-            The mean square of each correlation.
-        judges : (n_pairs,)
-            1 for the pairs to use.
-        """
-        steps = np.rint(times * _FINE).astype(np.intp)
-        curves = curves_around(correlations, self._pairs.lags(steps), _REACH, _FINE)
-        curves *= judges[:, None]
-        summed = (self._firsts @ curves + self._seconds @ curves[:, ::-1]) * _TAPER
-        noise = np.sqrt((power * judges) @ np.abs(self._incidence))
-        margin = (summed.max(axis=1) + summed.min(axis=1)) / (noise + 1e-9)
-        moves = (summed.argmax(axis=1) - _HALF) * (noise > 0)
+    def polish(self, correlations: Correlations, pick: Pick) -> Polished:
+        """Move each time to the peak of its microphone's pairs, then take one Newton step."""
+        power = correlations.power * pick.judges
+        partners = self._either @ (power > 0)
+        moves = self._mic_curves(correlations, pick).argmax(axis=1) - _HALF
         # All move at once, each against the others' old times, which overshoots in a small group.
-        partners = (self._firsts + self._seconds) @ (judges * (power > 0))
-        steps = np.rint((steps + moves * partners / (partners + 1)) * (_NEWTON_FINE / _FINE))
+        times = pick.times + moves * partners / (partners + 1) / _FINE
+        steps = np.rint(times * _NEWTON_FINE).astype(np.intp)
+        near = curves_around(correlations.values, self._pairs.lags(steps), 1, _NEWTON_FINE)
+        before, at, after = near[:, _NEWTON_FINE - 4 : _NEWTON_FINE + 5 : 4].T * pick.judges
+        slope, curvature = (after - before) * 2, (2 * at - before - after) * 16
+        return self.newton(steps / _NEWTON_FINE, at, slope, curvature, power)
 
-        lags = self._pairs.lags(steps.astype(np.intp))
-        near = curves_around(correlations, lags, 1, _NEWTON_FINE)
-        before, at, after = near[:, _NEWTON_FINE - 4 : _NEWTON_FINE + 5 : 4].T * judges
-        slope = (after - before) * 2
-        curvature = np.maximum((2 * at - before - after) * 16, 0.2 * np.abs(at))
+    def newton(
+        self, times: Floats, height: Floats, slope: Floats, curvature: Floats, power: Floats
+    ) -> Polished:
+        """The times at the top of the sum over pairs, from each pair's parabola at ``times``.
+
+        ``power`` is the mean square of each pair's correlation, and zero for one that is not used.
+        """
+        curvature = np.maximum(curvature, 0.2 * np.abs(height))
         laplacian = (self._incidence.T * curvature) @ self._incidence
         sharpness = laplacian.diagonal() + 1e-9
         step = np.linalg.solve(laplacian + np.diag(0.02 * sharpness), slope @ self._incidence)
+        noise = np.sqrt(self._either @ power)
         return Polished(
-            times=steps / _NEWTON_FINE + np.minimum(np.maximum(step, -0.5), 0.5),
+            times=times + np.minimum(np.maximum(step, -0.5), 0.5),
             sigma=np.where(noise > 0, np.hypot(_SPREAD * noise / sharpness, _FLOOR), np.inf),
-            polarity_margin=margin,
         )
 
-    def inversions(
-        self, correlations: Floats, power: Floats, times: Floats, judges: Floats
-    ) -> Floats:
-        """``(n_mics,)``: -1 for the microphones that clearly fit better upside down, else 1."""
-        steps = np.rint(times * _FINE).astype(np.intp)
-        curves = curves_around(correlations, self._pairs.lags(steps), 2 * _REACH, _FINE)
-        curves *= judges[:, None]
-        n_mics = len(times)
-        matrix = np.zeros((n_mics, n_mics, curves.shape[1]), np.float32)
+    def inversions(self, correlations: Correlations, pick: Pick) -> Floats | None:
+        """``(n_mics,)``: -1 for the microphones that clearly fit better upside down, if any do."""
+        summed = self._mic_curves(correlations, pick)
+        if (summed.max(axis=1) + summed.min(axis=1)).min() >= 0:
+            return None
+        curves = self._pair_curves(correlations, pick, 2 * _REACH)
+        matrix = np.zeros((len(summed), len(summed), curves.shape[1]), np.float32)
         matrix[self._pairs.first, self._pairs.second] = curves
         matrix[self._pairs.second, self._pairs.first] = curves[:, ::-1]
-        upright, _ = _climb(matrix, may_flip=False)
+        noise = np.sqrt(correlations.power @ pick.judges)
         free, signs = _climb(matrix, may_flip=True)
-        signs *= 1 if signs.sum() >= 0 else -1
-        noise = np.sqrt(power @ judges)
-        clear = free > max(1.03 * upright + _FLIP_GAIN * noise, _FLIP_SCORE * noise)
-        return (signs if clear else np.abs(signs)).astype(np.float32)
+        if free < _FLIP_SCORE * noise or signs.min() == signs.max():
+            return None
+        if free < 1.03 * _climb(matrix, may_flip=False)[0] + _FLIP_GAIN * noise:
+            return None
+        return (signs if signs.sum() >= 0 else -signs).astype(np.float32)
+
+    def _pair_curves(self, correlations: Correlations, pick: Pick, reach: int) -> Floats:
+        lags = self._pairs.lags(np.rint(pick.times * _FINE).astype(np.intp))
+        return curves_around(correlations.values, lags, reach, _FINE) * pick.judges[:, None]
+
+    def _mic_curves(self, correlations: Correlations, pick: Pick) -> Floats:
+        """The sum of each microphone's pairs as it alone moves, a little less the farther."""
+        curves = self._pair_curves(correlations, pick, _REACH)
+        return (self._firsts @ curves + self._seconds @ curves[:, ::-1]) * _TAPER
 
 
 def _climb(matrix: Floats, *, may_flip: bool) -> tuple[float, Ints]:
@@ -95,7 +97,7 @@ def _climb(matrix: Floats, *, may_flip: bool) -> tuple[float, Ints]:
     mics = np.arange(len(matrix))
     shifts, signs = np.zeros(len(mics), np.intp), np.ones(len(mics), np.intp)
     trials = np.arange(_HALF, 3 * _HALF + 1)
-    for mic in np.tile(mics, 3):
+    for mic in np.tile(np.flatnonzero(matrix.any(axis=(1, 2))), 3):
         summed = signs @ matrix[mic, mics[:, None], trials - shifts[:, None]] * _TAPER
         best = (np.abs(summed) if may_flip else summed).argmax()
         shifts[mic], signs[mic] = best - _HALF, -1 if may_flip and summed[best] < 0 else 1

@@ -8,7 +8,8 @@ import numpy as np
 
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.solvers.problem import Solver
-from earmesh_center.timing.belief import NOISE_SCORE, SURE_ODDS, log_odds
+from earmesh_center.timing.belief import GHOST_SCORE, NOISE_SCORE, SURE_ODDS, log_odds
+from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.echoes import Echoes
 from earmesh_center.timing.pairs import Pairs
 from earmesh_center.timing.pick import APART_M, Pick, Picker
@@ -32,7 +33,7 @@ class Found:
     polished: Polished
     odds: float
     """Log odds that it is a real source."""
-    correlations: Floats
+    correlations: Correlations
     coherence: Floats  # (n_frames, BANDS), in deviations
     activity: Floats  # (n_frames,), the share of each frame in its steered power
     is_brief: bool = False
@@ -44,7 +45,7 @@ class Pursuit:
 
     def __init__(self, geometry: Geometry, pairs: Pairs, window: Window, solver: Solver) -> None:
         self._window = window
-        self._polisher = Polisher(geometry, pairs)
+        self.polisher = Polisher(geometry, pairs)
         self.picker = Picker(geometry, pairs, solver)
         self.echoes = Echoes(pairs)
         self.polarity = np.ones(len(geometry.mics_m), np.float32)
@@ -94,22 +95,17 @@ class Pursuit:
 
     def _first(self, free: Floats, least_odds: float) -> Found | None:
         """The whole window's strongest source, which also shows each microphone's polarity."""
-        for flips in range(_MOST_FLIPS + 1):
-            correlations = self._window.correlations()
-            power = _mean_square(correlations)
-            judged = self._judge(correlations, power, [], least_odds)
-            if judged is None:
-                return None
-            pick, odds = judged
-            polished = self._polisher.polish(correlations, power, pick.times, pick.judges)
-            if flips == _MOST_FLIPS or polished.polarity_margin.min() >= 0:
-                break
-            signs = self._polisher.inversions(correlations, power, pick.times, pick.judges)
-            if signs.min() > 0:
+        correlations = self._window.correlations()
+        judged = self._judge(correlations, [], least_odds)
+        for _ in range(_MOST_FLIPS):
+            signs = judged and self.polisher.inversions(correlations, judged[0])
+            if signs is None:
                 break
             self.polarity = self.polarity * signs
             self._window.scale(signs)
-        return self._found(correlations, pick, polished, odds, free) if odds > least_odds else None
+            correlations = self._window.correlations()
+            judged = self._judge(correlations, [], least_odds)
+        return judged and self._found(correlations, *judged, free, least_odds)
 
     def _moment(self, weights: Floats) -> Floats:
         """``(n_frames,)``: 1 at the frame around which the weights are highest, falling to 0."""
@@ -127,22 +123,18 @@ class Pursuit:
         return found and replace(found, is_brief=True)
 
     def _measure(
-        self, correlations: Floats, rivals: list[Found], free: Floats, least_odds: float
+        self, correlations: Correlations, rivals: list[Found], free: Floats, least_odds: float
     ) -> Found | None:
-        power = _mean_square(correlations)
-        pick, odds = self._judge(correlations, power, rivals, least_odds) or (None, least_odds)
-        if pick is None or odds <= least_odds:
-            return None
-        polished = self._polisher.polish(correlations, power, pick.times, pick.judges)
-        return self._found(correlations, pick, polished, odds, free)
+        judged = self._judge(correlations, rivals, least_odds)
+        return judged and self._found(correlations, *judged, free, least_odds)
 
     def _judge(
-        self, correlations: Floats, power: Floats, rivals: list[Found], least_odds: float
+        self, correlations: Correlations, rivals: list[Found], least_odds: float
     ) -> tuple[Pick, float] | None:
         """The best pick and its odds. Where those are poor, a place's known echoes may decide."""
         taken_m = np.array([found.pick.point_m for found in rivals]).reshape(-1, 3)
-        needed = NOISE_SCORE if math.isfinite(least_odds) else -math.inf
-        pick = self.picker.pick(correlations, power, taken_m, needed)
+        needed = GHOST_SCORE if rivals else NOISE_SCORE
+        pick = self.picker.pick(correlations, taken_m, needed * math.isfinite(least_odds))
         if pick is None:
             return None
         nearest_m = distances_m(pick.point_m, taken_m).min(initial=np.inf)
@@ -151,22 +143,21 @@ class Pursuit:
             return pick, odds
         apart_m = distances_m(self.echoes.places_m, taken_m).min(axis=1, initial=np.inf)
         if atoms := np.flatnonzero(apart_m > APART_M).tolist():
-            seats = self.picker.sharpener.sharpen(correlations, power, self.echoes.places_m[atoms])
+            seats = self.picker.sharpener.sharpen(correlations, self.echoes.places_m[atoms])
             seat = self.echoes.recognise(correlations, atoms, seats.times)
             if seat is not None and seats.scores[seat] > NOISE_SCORE:
-                return self.picker.describe(correlations, power, seats, seat), _RECOGNISED_ODDS
+                return self.picker.describe(correlations, seats, seat), _RECOGNISED_ODDS
         return pick, odds
 
     def _found(
-        self, correlations: Floats, pick: Pick, polished: Polished, odds: float, free: Floats
+        self, correlations: Correlations, pick: Pick, odds: float, free: Floats, least_odds: float
     ) -> Found | None:
+        if odds <= least_odds:
+            return None
+        polished = self.polisher.polish(correlations, pick)
         heard = np.isfinite(polished.sigma)
         if not heard.any():
             return None
         evidence, coherence = self._window.coherence(polished.times, heard, free)
         activity = np.vecdot(evidence, free * free).astype(float).clip(1e-9)
         return Found(pick, polished, odds, correlations, coherence, activity / activity.sum())
-
-
-def _mean_square(correlations: Floats) -> Floats:
-    return np.vecdot(correlations, correlations) / correlations.shape[1]

@@ -102,6 +102,7 @@ class Decoded:
     clipped: Floats  # (n_mics,), share of the samples
     frame_means: Floats  # (n_mics, 4), equation 9
     sketch: Floats | None
+    onsets: int  # how many of the sketch's tiles are onsets
     audio: Floats | None
 
 
@@ -115,11 +116,13 @@ def decode(block: Block) -> Decoded:
     ):
         raise MalformedError("malformed", "the block's parts do not fit its header")
     feature = np.frombuffer(block.feature, "<i2").reshape(FEATURE_FRAMES, n_mics)
+    signs, onsets = sketch.decode(block.sketch, n_mics) if block.sketch else (None, 0)
     return Decoded(
         level_db=np.frombuffer(block.levels, np.uint8) / -2,
         clipped=np.frombuffer(block.clipping or bytes(n_mics), np.uint8) / 255,
         frame_means=feature.T @ across_frames(FEATURE_FRAMES) / _FEATURE_SCALE,
-        sketch=mdct.synthesise(sketch.decode(block.sketch, n_mics)) if block.sketch else None,
+        sketch=None if signs is None else mdct.synthesise(signs),
+        onsets=onsets,
         audio=_unpack_coefficients(block.coefficients, n_mics) if block.coefficients else None,
     )
 

@@ -79,8 +79,8 @@ class Sketcher:
         return head.astype(np.uint8).tobytes() + np.packbits(signs).tobytes()
 
 
-def decode(data: bytes, n_mics: int) -> Complexes:
-    """``(n_mics, 16, HOP)``: ``±1 ± j`` at onsets, less in the other tiles that were kept."""
+def decode(data: bytes, n_mics: int) -> tuple[Complexes, int]:
+    """``(n_mics, 16, HOP)``, ``±1 ± j`` at onsets and less in other tiles; the onsets' number."""
     count = sum(data[:4])
     if count > _TILES or len(data) != 4 + count * (1 + 2 * n_mics):
         raise MalformedError("malformed", "the sketch's length does not match its count")
@@ -90,4 +90,4 @@ def decode(data: bytes, n_mics: int) -> Complexes:
     signs = _SIGNS.take(raw[4 + count :], axis=0).reshape(n_mics, count, _TILE_BINS)
     tiles = np.zeros((n_mics, _TILES, _TILE_BINS), np.complex64)
     tiles[:, kept] = signs * _WEIGHTS[places, None]
-    return tiles.reshape(n_mics, _FRAMES, HOP)
+    return tiles.reshape(n_mics, _FRAMES, HOP), np.count_nonzero(places >= _QUARTER)

@@ -1,0 +1,119 @@
+"""The peers: steered-response locators that get the raw audio, on one clock, and the count."""
+
+import numpy as np
+from scipy import fft
+
+from earmesh_center.geometry import Geometry, distances_m
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.constants import RATE_HZ
+from earmesh_protocol.site import Site
+
+CELL_M = 0.025  # on a 10 cm grid these methods miss their peaks, which would be a false win
+BAND_HZ = (200, 7000)
+_FRAME = 1024
+_OVERSAMPLING = 4
+_APART_M = 0.5
+
+
+class Peer:
+    """Building one is set-up, and is not timed."""
+
+    def __init__(self, site: Site) -> None:
+        self.geometry = Geometry.of(site)
+        self.grid_m = self.geometry.cell_centres_m(CELL_M)
+        self.points_m = self.grid_m.reshape(-1, 3)
+        frequency_hz = np.fft.rfftfreq(_FRAME, 1 / RATE_HZ)
+        self.in_band = (frequency_hz >= BAND_HZ[0]) & (frequency_hz <= BAND_HZ[1])
+
+    def power(self, audio: Floats) -> Floats:
+        """``(n_points,)``: the steered map of ``(n_samples, n_mics)`` at 16 kHz."""
+        raise NotImplementedError
+
+    def locate(self, audio: Floats, count: int = 1) -> Floats:
+        """``(count, 3)``: the highest peaks that lie apart."""
+        power = self.power(audio)
+        found = [self.points_m[power.argmax()]]
+        while len(found) < count:
+            power[distances_m(self.points_m, found[-1][None])[:, 0] < _APART_M] = -np.inf
+            found.append(self.points_m[power.argmax()])
+        return np.array(found)
+
+
+def _spectra(audio: Floats) -> Floats:
+    """``(n_mics, n_frames, n_freqs)``: Hann frames with half overlap."""
+    channels = np.ascontiguousarray(audio.T, np.float32)
+    frames = np.lib.stride_tricks.sliding_window_view(channels, _FRAME, axis=1)[:, :: _FRAME // 2]
+    return fft.rfft(frames * np.hanning(_FRAME).astype(np.float32))
+
+
+class LookUp(Peer):
+    """Plain SRP-PHAT: all pairs' correlations, oversampled, summed through an index table."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._first, self._second = np.triu_indices(len(site.mics_m), 1)
+        times = self.geometry.travel_time_s(self.points_m).T * RATE_HZ * _OVERSAMPLING
+        lags = np.rint(times[self._first] - times[self._second]).astype(np.intp)
+        self._table = lags % (_FRAME * _OVERSAMPLING)
+
+    def power(self, audio: Floats) -> Floats:
+        spectra = _spectra(audio)
+        spectra *= self.in_band / (np.abs(spectra) + np.float32(1e-20))
+        by_frequency = np.ascontiguousarray(spectra.transpose(2, 0, 1))
+        cross = (by_frequency @ by_frequency.conj().mT)[:, self._first, self._second]
+        power = np.zeros(len(self.points_m), np.float32)
+        correlations = fft.irfft(cross.T, _FRAME * _OVERSAMPLING)
+        for correlation, lags in zip(correlations, self._table, strict=True):
+            power += correlation.take(lags, mode="wrap")
+        return power
+
+
+class Pyroomacoustics(Peer):
+    """Its SRP-PHAT, given a grid of room points and near-field steering."""
+
+    def __init__(self, site: Site) -> None:
+        from pyroomacoustics import doa
+
+        super().__init__(site)
+        mics_m = site.mics_m.T
+        self._srp = doa.SRP(mics_m, RATE_HZ, _FRAME, c=site.speed_m_s, dim=3, n_grid=8)
+        grid = doa.grid.Grid(len(self.points_m))
+        grid.cartesian[:] = self.points_m.T
+        self._srp.grid = grid
+        self._srp.mode_vec = doa.ModeVector(
+            mics_m, RATE_HZ, _FRAME, site.speed_m_s, grid, mode="near"
+        )
+        self._srp.freq_bins = np.flatnonzero(self.in_band)
+        self._srp.num_freq = len(self._srp.freq_bins)
+
+    def power(self, audio: Floats) -> Floats:
+        # Its public call goes on to look for peaks on a circle or a sphere.
+        self._srp.num_snap = (spectra := _spectra(audio)).shape[1]
+        self._srp._process(spectra.conj().transpose(0, 2, 1))
+        return np.array(self._srp.grid.values)
+
+
+class Acoular(Peer):
+    """Its delay-and-sum beamformer, with each frequency's map weighted equally."""
+
+    def __init__(self, site: Site) -> None:
+        import acoular
+
+        super().__init__(site)
+        acoular.config.global_caching = "none"
+        self._acoular = acoular
+        self._steering = acoular.SteeringVector(
+            grid=acoular.ImportGrid(pos=self.points_m.T),
+            mics=acoular.MicGeom(pos_total=site.mics_m.T),
+            env=acoular.Environment(c=site.speed_m_s),
+            steer_type="classic",
+        )
+
+    def power(self, audio: Floats) -> Floats:
+        samples = self._acoular.TimeSamples(data=audio.astype(float), sample_freq=RATE_HZ)
+        spectra = self._acoular.PowerSpectra(
+            source=samples, block_size=_FRAME, window="Hanning", overlap="50%"
+        )
+        beamformer = self._acoular.BeamformerBase(freq_data=spectra, steer=self._steering)
+        levels = np.trace(spectra.csm, axis1=1, axis2=2).real
+        return sum(beamformer.result[k] / levels[k] for k in np.flatnonzero(self.in_band))

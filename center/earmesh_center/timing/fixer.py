@@ -1,0 +1,76 @@
+"""Turns what the pursuit has found into fixes whose covariance tells the truth."""
+
+import math
+
+import numpy as np
+
+from earmesh_center.geometry import Geometry
+from earmesh_center.model import Arrivals, Fix
+from earmesh_center.timing.belief import SURE_ODDS
+from earmesh_center.timing.fit import POSE_PRIOR, Fit, fit_position, mixture
+from earmesh_center.timing.pick import APART_M
+from earmesh_center.timing.pursuit import Found
+from earmesh_protocol.arrays import Floats
+from earmesh_protocol.constants import RATE_HZ
+
+_DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places where the source might be
+_GHOST_M = 0.4  # how far from a source its echoes focus
+_POSE_MEMORY = 0.95
+_POSE_TRUST = 0.5  # the errors of nearby places are not independent
+
+
+class Fixer:
+    """Each new place that is sure also tells how exact the site is, for the fixes after it."""
+
+    def __init__(self, geometry: Geometry, frame_s: float) -> None:
+        self._geometry, self._frame_s = geometry, frame_s
+        self._pose_evidence = np.zeros(len(POSE_PRIOR))
+        self._pose_prior = POSE_PRIOR
+        self._surveyed_m = np.full(3, np.inf)
+
+    def fix(self, found: Found, frame_times_s: Floats, clock_sigma_s: Floats) -> Fix:
+        pick, weights = found.pick, found.activity**2
+        arrivals = Arrivals(found.polished.times / RATE_HZ, found.polished.sigma / RATE_HZ)
+        fit = fit_position(self._geometry, arrivals, pick.point_m, clock_sigma_s, self._pose_prior)
+        is_doubtful = found.odds < _DOUBTFUL_ODDS
+        confirmed = pick.linked and found.odds > SURE_ODDS and fit.misfit < 3
+        if confirmed and math.dist(fit.position_m, self._surveyed_m) > APART_M:
+            self._survey(fit)
+        return Fix(
+            position_m=fit.position_m,
+            covariance_m2=self._with_doubt(found, fit) if is_doubtful else fit.covariance_m2,
+            strength=pick.score,
+            time_s=float(weights @ frame_times_s / weights.sum()),
+            duration_s=spread(weights) * self._frame_s,
+            arrivals=arrivals,
+            confirmed=confirmed,
+            ambiguous=is_doubtful,
+        )
+
+    def _with_doubt(self, found: Found, fit: Fit) -> Floats:
+        """The source is here, or near here or at the rival's place, or anywhere."""
+        rival_m = found.pick.rival_m
+        apart_m = np.zeros(3) if rival_m is None else rival_m - fit.position_m
+        rival_m2 = np.outer(apart_m, apart_m) / 4 + np.diag(self._geometry.searched * _GHOST_M**2)
+        anywhere_m2 = np.diag(np.ptp(self._geometry.bounds_m, axis=0) ** 2 / 8)
+        wrong = 1 / (1 + math.exp(found.odds))
+        return mixture(
+            fit.covariance_m2 + np.array([np.zeros((3, 3)), rival_m2, anywhere_m2]),
+            np.array([1 - wrong, wrong - wrong**4, wrong**4]),
+        )
+
+    def _survey(self, fit: Fit) -> None:
+        self._surveyed_m = fit.position_m
+        evidence = _POSE_MEMORY * self._pose_evidence + _POSE_TRUST * fit.pose_evidence
+        self._pose_evidence = np.maximum(evidence - evidence.max(), -10)
+        odds = POSE_PRIOR * (np.exp(self._pose_evidence) + 0.01)
+        self._pose_prior = odds / odds.sum()
+
+
+def spread(weights: Floats) -> float:
+    """The number of equal weights that would be as even as these.
+
+    >>> spread(np.array([0.0, 3, 3, 0]))
+    2.0
+    """
+    return float(weights.sum() ** 2 / (weights @ weights))
