@@ -96,9 +96,8 @@ class Window:
         """Of the whole window."""
         total = np.zeros((len(self._pairs), self.slices[0].spectra.shape[-1]), np.complex64)
         for part in self.slices:
-            cross = (
-                self._correlator.cross_spectra(part.spectra) if part.cross is None else part.cross
-            )
+            if (cross := part.cross) is None:
+                cross = self._correlator.cross_spectra(part.spectra)
             total += cross
             if math.isfinite(self._n_steps):  # only a sliding window meets a slice again
                 part.cross = cross
