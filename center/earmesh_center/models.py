@@ -42,7 +42,7 @@ class Models:
         self._fingerprints: dict[str, FingerprintModel] = {}
         self._restored: State = {}
         self._is_teaching = False
-        self._is_timing_sound = True
+        self._can_time = True
         self._still: list[Fix] = []
         if options.model == "spectral":
             from earmesh_center.spectral.model import SpectralModel
@@ -60,8 +60,8 @@ class Models:
             if model is not None:
                 model.push(step)
         if self._fingerprints:
-            feeds = [feed for feed in step.feeds if feed]
-            self._is_timing_sound = all(f.clock.locked and f.stream.sketch.end for f in feeds)
+            feeds = [step.feeds[node] for node in set(self._geometry.node_of_mic[step.usable])]
+            self._can_time = all(f and f.clock.locked and f.stream.sketch.end for f in feeds)
 
     def locate(self) -> list[Fix]:
         """The sources in the current window, strongest first."""
@@ -147,7 +147,7 @@ class Models:
             beacon = beacons.get(name)
             sigma_m = beacon.sigma_m if beacon else math.inf
             is_informed = self._site.room is not None or model.taught
-            if is_informed and not self._is_timing_sound and sigma_m > _GOOD_SIGMA_M:
+            if is_informed and not self._can_time and sigma_m > _GOOD_SIGMA_M:
                 surer = [fix for fix in model.locate() if fix.sigma_m < min(sigma_m / 2, 0.25)]
                 fixes += [_with_arrivals(fix, beacon) for fix in surer]
         return fixes

@@ -87,7 +87,9 @@ def build_atoms(
     echoes = _typical_echoes(kernels.shape[-1])
     if room is None:
         direct, echo = (
-_from_sums(_sums(kernels, responses, 0, _N_BINS)) for responses in (np.ones_like(echoes[:, :1]), echoes))
+            _from_sums(_sums(kernels, responses, 0, _N_BINS))
+            for responses in (np.ones_like(echoes[:, :1]), echoes)
+        )
         distance_m = distances_m(grid.points_m, geometry.mics_m).T.clip(grid.spacing_m / 2)
         near = (1 / distance_m).astype(np.float32)
         peak, mean = np.hypot(direct[..., None] * near, echo.mean(axis=-1)[..., None, None])

@@ -10,6 +10,9 @@ from earmesh_center.fingerprint.grid import Grid
 from earmesh_center.state import DamagedError, State
 from earmesh_protocol.arrays import Floats, Ints
 
+CHANCE_MISFIT = 0.02
+"""The squared error of one frame's contrast that comes of its phase, which atoms do not keep."""
+
 _EVERY_POINT = slice(None)
 _ERRATIC_SPREAD = 6.0  # the error of a wholly erratic frame over that of the others
 _STEP = 0.05  # of the finite differences
@@ -121,7 +124,12 @@ class Dictionary:
         near = np.flatnonzero(spacings < 2.5 * _REACH)
         closeness = np.exp(-0.5 * (spacings[near] / _REACH) ** 2)
         self._taught[near] = True
-        nodes, runs = np.unique(sighting.nodes, return_index=True)
+        # Where the atoms are right already, the residual is chance, and would only blur them.
+        weights, residual, _ = self.linearise(sighting, patch.points, blend)
+        misfit = residual @ residual / (weights @ weights)
+        surprise = np.clip(misfit / CHANCE_MISFIT - 1.2, 0.05, 1)
+        closeness *= surprise
+        nodes, runs = sighting.best_runs()
         quieter = sighting.noise[runs, 0] + self.gain[nodes[:, None], patch.points] @ blend
         self._gain.update((nodes[:, None], near), closeness, quieter.mean() - quieter[:, None])
         for run in range(len(sighting.nodes)):  # one at a time, as repeats share their rows
@@ -131,7 +139,7 @@ class Dictionary:
             frame, tap = np.nonzero((rows >= 0) & (rows < len(self.atoms.peak)))
             index = rows[frame, tap, None], part.mics[frame, None]
             for correction, points, code in (
-                (self._shared, np.zeros(1, int), np.ones(1)),
+                (self._shared, np.zeros(1, int), surprise),
                 (self._local, near, closeness),
             ):
                 residual = part.contrast - self.expect(part, patch.points) @ blend

@@ -7,7 +7,7 @@ may jump at a price, which covers pauses, repeats and lost samples.
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,14 +27,14 @@ _WORST_COST = 4.0  # of one frame, so that a knock does not end a path
 _OTHER_SOUND_COST = 0.1  # of a frame of anything else
 _NOISE_SPREAD, _SIGNAL_SPREAD = 0.13, 0.2
 _MIN_EVIDENCE = 8.0
-_MAX_RUNS = 8  # a node's best; more add only time
+_MAX_RUNS, _ENOUGH_FRAMES = 8, 128  # of a node's best; more add only time and memory
 
 
 @dataclass(frozen=True, eq=False)
 class Sighting:
     """The frames in which usable microphones heard the reference, flattened.
 
-    A run is one node's frames during one playing.
+    A run is one node's frames during one playing; a node's clearest run comes first.
     """
 
     contrast: Floats  # (n,)
@@ -45,11 +45,16 @@ class Sighting:
     noise: Floats  # (n_runs, 2), as `contrast` takes it
     nodes: Ints  # (n_runs,)
 
+    def best_runs(self) -> tuple[Ints, Ints]:
+        """The nodes that heard the reference, and the run in which each heard it best."""
+        nodes, runs = np.unique(self.nodes, return_index=True)
+        return nodes, runs
+
     def run(self, index: int) -> "Sighting":
         """One run's frames."""
         own = self.runs == index
-        frames = (self.contrast, self.mics, self.rows, self.ages, self.runs)
-        return Sighting(*(values[own] for values in frames), self.noise, self.nodes)
+        frames = ("contrast", "mics", "rows", "ages", "runs")
+        return replace(self, **{name: getattr(self, name)[own] for name in frames})
 
 
 class Follower:
@@ -85,7 +90,8 @@ class Follower:
             return None
         contrasts, means, ends = map(np.concatenate, zip(*self._history, strict=True))
         first = 0 if n_frames is None else len(means) - n_frames
-        parts, noises, nodes = [], [], []
+        parts: list[tuple[Floats, Ints, Floats, Ints, Ints]] = []
+        noises, nodes = [], []
         for node, mics in enumerate(self._geometry.mics_of_node):
             for frames, rows, noise in self._runs(means[:, node], ends[:, node], first):
                 frame, mic = np.nonzero(np.isfinite(contrasts[frames, mics]))
@@ -134,7 +140,9 @@ class Follower:
                 recent = frames >= first
                 runs.append((evidence, (frames[recent], rows[recent].astype(float), noise)))
             last -= max(length, 1)
-        return [run for _, run in sorted(runs, key=lambda run: -run[0])[:_MAX_RUNS]]
+        best = [run for _, run in sorted(runs, key=lambda run: -run[0])[:_MAX_RUNS]]
+        totals = np.cumsum([len(frames) for frames, _, _ in best])
+        return best[: np.searchsorted(totals, _ENOUGH_FRAMES) + 1]
 
 
 def _evidence(heard: Floats, expected: Floats) -> float:

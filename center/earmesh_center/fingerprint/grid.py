@@ -56,10 +56,9 @@ class Grid:
         index = np.rint((position_m - self.points_m[0]) / self.spacing_m).astype(int)
         counts = np.minimum(self.shape, 3)
         first = np.clip(index - 1, 0, self.shape - counts)
-        points = np.ravel_multi_index(
-            np.indices(counts).reshape(3, -1) + first[:, None], self.shape
-        )
-        return Patch(np.asarray(points), self.points_m[points[0]], self.spacing_m, counts)
+        around = tuple(map(slice, first, first + counts))
+        points = np.arange(len(self.points_m)).reshape(self.shape)[around].ravel()
+        return Patch(points, self.points_m[points[0]], self.spacing_m, counts)
 
 
 @dataclass(frozen=True, eq=False)

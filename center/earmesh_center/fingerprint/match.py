@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from earmesh_center import solvers
-from earmesh_center.fingerprint.dictionary import Dictionary
+from earmesh_center.fingerprint.dictionary import CHANCE_MISFIT, Dictionary
 from earmesh_center.fingerprint.follower import Sighting
 from earmesh_center.fingerprint.grid import Grid
 from earmesh_protocol.arrays import Floats
@@ -20,8 +20,6 @@ _ALIKE_FRAMES = 2.5
 _CHANCE_EVIDENCE = 13.0
 """The log likelihood ratio that the best atom of a wrong dictionary can reach."""
 _WRONG_ROOM_M = 0.15  # how far walls that are a little off move a fix, times the lost trust
-_CHANCE_MISFIT = 0.02
-"""Of one frame, from its phase. Any more comes of a wrong dictionary, and does not average out."""
 _FLOOR_SPACINGS = 0.05  # what interpolating between atoms costs
 
 
@@ -82,7 +80,7 @@ def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) ->
     # dictionary may also be wrong, and then the source is anywhere.
     offsets_m = grid.points_m - fit.position_m
     distance_m = np.linalg.norm(offsets_m, axis=1)
-    evidence = (np.median(misfits[grid.allowed]) - fit.misfit) / (2 * variance)
+    evidence = (float(np.median(misfits[grid.allowed])) - fit.misfit) / (2 * variance)
     doubt = 1 / (1 + np.exp(min(evidence - _CHANCE_EVIDENCE, 50)))
     odds = np.exp(np.minimum((fit.misfit - misfits) / (2 * variance), 10))
     odds *= distance_m > grid.spacing_m
@@ -100,22 +98,26 @@ def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) ->
 
 
 def _variance(equations: Equations, residual: Floats) -> float:
-    """The variance of a frame that tells places apart, raised for the errors that frames share."""
+    """The variance of a frame that tells places apart, raised for the errors that frames share.
+
+    What exceeds chance comes of a wrong dictionary, and does not average out.
+    """
     telling = np.einsum("np,np->n", equations.patterns, equations.patterns) + 1e-9
-    misfit = max(float(telling @ residual**2 / telling.sum()), _CHANCE_MISFIT / 2)
-    return misfit * _ALIKE_FRAMES * max(misfit / _CHANCE_MISFIT, 1)
+    misfit = max(float(telling @ residual**2 / telling.sum()), CHANCE_MISFIT / 2)
+    return misfit * _ALIKE_FRAMES * max(misfit / CHANCE_MISFIT, 1)
 
 
 def centred_equations(dictionary: Dictionary, sighting: Sighting) -> Equations:
-    grid, n_frames, n_runs = dictionary.grid, len(sighting.contrast), len(sighting.nodes)
+    grid, n_frames = dictionary.grid, len(sighting.contrast)
     sample = np.random.default_rng(0).choice(len(grid.points_m), 24)
     evenly = np.full(len(sample), 1 / len(sample))
     sighting = dictionary.align(sighting, sample, evenly)
     weights, _, slopes = dictionary.linearise(sighting, sample, evenly)
 
-    # One more row a run: its noise level is the room's, which is unknown, less the node's gain.
-    level_rows = np.zeros((n_runs, slopes.shape[1] + 1))
-    level_rows[np.arange(n_runs), 4 * np.arange(n_runs) + 1] = level_rows[:, -1] = -_LEVEL_WEIGHT
+    # One more row a node: its noise level is the room's, which is unknown, less its own gain.
+    nodes, runs = sighting.best_runs()
+    level_rows = np.zeros((len(nodes), slopes.shape[1] + 1))
+    level_rows[np.arange(len(nodes)), 4 * runs + 1] = level_rows[:, -1] = -_LEVEL_WEIGHT
     basis = np.linalg.qr(np.vstack([np.pad(slopes, ((0, 0), (0, 1))), level_rows]))[0]
     basis = basis.astype(np.float32)
 
@@ -126,9 +128,9 @@ def centred_equations(dictionary: Dictionary, sighting: Sighting) -> Equations:
     patterns[:n_frames] *= weights[:, None].astype(np.float32)
     data = np.zeros(len(basis), np.float32)
     data[:n_frames] = weights * (sighting.contrast - mean)
-    data[-n_runs:] = _LEVEL_WEIGHT * sighting.noise[:, 0]
+    data[-len(nodes) :] = _LEVEL_WEIGHT * sighting.noise[runs, 0]
     levels = np.zeros((len(basis), grid.geometry.n_nodes), np.float32)
-    levels[np.arange(-n_runs, 0), sighting.nodes] = -_LEVEL_WEIGHT
+    levels[np.arange(-len(nodes), 0), nodes] = -_LEVEL_WEIGHT
     for values in (data, patterns, levels):
         values -= basis @ (basis.T @ values)
     return Equations(data, patterns, levels, dictionary.gain)
@@ -163,6 +165,7 @@ def _refine(equations: Equations, grid: Grid, position_m: Floats) -> _Fit:
     """Gauss-Newton steps on interpolated atoms."""
     fits = []
     for _ in range(5):
+        position_m = np.clip(position_m, *grid.geometry.bounds_m)
         patch = grid.patch(position_m)
         weights = patch.weights(position_m)
         pattern = equations.patterns[:, patch.points] @ weights
@@ -171,10 +174,10 @@ def _refine(equations: Equations, grid: Grid, position_m: Floats) -> _Fit:
         trust = np.clip(rest @ pattern[:, 0] / (pattern[:, 0] @ pattern[:, 0] + 1e-9), 0, 1)
         residual, slopes = rest - trust * pattern[:, 0], (trust * pattern + level)[:, 1:]
         curvature = slopes.T @ slopes
-        fits.append(_Fit(position_m, residual, curvature, trust))
+        fits.append(_Fit(position_m, residual, curvature, float(trust)))
         move_m = np.linalg.solve(curvature + 1e-6 * np.eye(3), residual @ slopes)
         move_m = move_m.clip(-grid.spacing_m / 2, grid.spacing_m / 2)
-        position_m = np.clip(position_m + move_m, *grid.geometry.bounds_m)
+        position_m = position_m + move_m
         if np.abs(move_m).max() < 1e-3 or grid.geometry.is_excluded(position_m):
             break
     return min(fits, key=lambda fit: fit.misfit)
