@@ -3,8 +3,8 @@
 from itertools import combinations
 
 import numpy as np
-from scipy import fft
 
+from earmesh_center.clock.frames import correlate
 from earmesh_center.geometry import Geometry
 from earmesh_center.timing.interpolate import TAPS, upsampler
 from earmesh_protocol.arrays import Complexes, Floats, Ints
@@ -14,14 +14,8 @@ _FINE = 4  # steps a sample
 _MOST_PAIRS = 15  # an array
 _MOST_POINTS = 3000
 _FINEST_M = 0.12
-BETA = 0.6
-FLOOR_M = 0.15
-
-
-def standardise(curves: Floats) -> Floats:
-    """Circular correlations in standard deviations of their lags within 30 ms."""
-    near = np.concatenate([curves[..., -500:], curves[..., :500]], axis=-1)
-    return curves / (np.sqrt(np.vecdot(near, near) / near.shape[-1])[..., None] + 1e-20)
+_SHARPNESS = 0.6  # log likelihood for one standard deviation of the steered sum
+_LEAST_SPREAD_M = 0.15
 
 
 class Bearings:
@@ -48,15 +42,15 @@ class Bearings:
 
     def correlate(self, spectra: Complexes) -> Floats:
         """``(n_pairs, n_lags)`` in standard deviations, from ``(n_mics, n_frames, n_freqs)``."""
-        cross = (spectra[self.first] * spectra[self.second].conj()).sum(axis=1)
+        curves = correlate(spectra[self.first], spectra[self.second])
         lags = np.arange(-self._reach - TAPS, self._reach + TAPS + 1)
-        return standardise(fft.irfft(cross))[:, lags] @ upsampler(self._reach, _FINE)
+        return curves[:, lags] @ upsampler(self._reach, _FINE)
 
     def place(self, correlations: Floats) -> tuple[Floats, Floats]:
         """The mean ``(3,)`` and the covariance ``(3, 3)`` of where the bearings cross."""
         steered = correlations.take(self._table).sum(axis=1)
-        weights = np.exp(BETA * (steered - steered.max()))
+        weights = np.exp(_SHARPNESS * (steered - steered.max()))
         weights /= weights.sum()
         place_m = weights @ self._points_m
         apart_m = self._points_m - place_m
-        return place_m, (apart_m.T * weights) @ apart_m + FLOOR_M**2 * np.eye(3)
+        return place_m, (apart_m.T * weights) @ apart_m + _LEAST_SPREAD_M**2 * np.eye(3)

@@ -8,12 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from earmesh_center.clock.history import History, Life
-from earmesh_center.clock.solve import OFFSET, SHIFT, YAW, Solution, Sounds, Tolerance
+from earmesh_center.clock.solve import OFFSET, SHIFT, YAW, Solution, Sounds
 from earmesh_center.clock.tally import Tally
+from earmesh_protocol.arrays import Bools
 
-_N_HEARINGS = 3
+_N_ODD = 3  # sounds in a row
+_N_DOUBTFUL = 8.0  # sounds, before a low share counts
+_FITS = 0.6
 _MOST_TRIALS = 4
-_CLEARLY = 10.0  # in log likelihood
+_CLEARLY = 8.0  # in log likelihood
 _AS_GOOD = 4.0
 _JUMP_SIGMA_S = 0.05
 _ROOM_M = 10.0  # a longer jump is neither an echo nor a move
@@ -21,70 +24,75 @@ _N_PLACES = 3.0
 _MOVED_M, _TURNED_RAD = 0.2, 0.35
 
 
-def find_jumps(history: History, tally: Tally, best: Solution, tolerance: Tolerance) -> bool:
+def find_jumps(history: History, tally: Tally, best: Solution) -> bool:
     """Cut the lives whose counters have jumped unannounced; say whether there were any.
 
     If the sounds cannot tell which of several nodes it was, all of them are cut.
     """
     trials = []
-    for index in np.argsort(-np.abs(tally.share - 1))[: 2 * _MOST_TRIALS]:
+    for index, cut_s, odd in _cuts(history, tally)[:_MOST_TRIALS]:
         life = history.lives[index]
-        agreed_s = tally.ends_s[tally.agrees[:, index] & tally.checked]
-        if tally.support[index] < _N_HEARINGS or not len(agreed_s):
-            continue
-        at_odds = tally.linked[:, index] & ~tally.agrees[:, index]
-        cuts = [(agreed_s[-1], at_odds & (tally.ends_s > agreed_s[-1]))]
-        if not life.locked:
-            cuts.append((agreed_s[0] - 0.01, at_odds & (tally.ends_s < agreed_s[0])))
-        for cut_s, odd in cuts:
-            if tally.n_hearings(odd) < _N_HEARINGS or len(trials) >= _MOST_TRIALS * 2:
-                continue
-            gain, jump_m = _try_cut(history, best, tolerance, life, float(cut_s))
-            # Lost samples bring sound earlier. What comes later from one place may be its echo.
-            if not -_ROOM_M < jump_m < 0 or tally.n_places(odd) >= _N_PLACES:
-                trials.append((gain, jump_m, life, float(cut_s)))
+        gain, jump_m = _try_cut(history, best, life, cut_s)
+        # Lost samples bring sound earlier. What comes later from one place may be its echo.
+        if not -_ROOM_M < jump_m < 0 or tally.n_places(odd) >= _N_PLACES:
+            trials.append((gain, jump_m, life, cut_s))
     most = max((trial[0] for trial in trials), default=0.0)
-    if most < _CLEARLY:
-        return False
-    trials = [trial for trial in trials if trial[0] > most - _AS_GOOD]
-    for _, jump_m, life, cut_s in trials:
-        after = _after(history, life, cut_s)
-        after.suspect = abs(jump_m) < _ROOM_M and life.locked
-        history.begin(after)
-    return True
+    for gain, jump_m, life, cut_s in trials:
+        if most > _CLEARLY and gain > most - _AS_GOOD:
+            after = _after(history, life, cut_s)
+            after.suspect = abs(jump_m) < _ROOM_M and (life.verified or life.loose)
+            history.begin(after)
+    return most > _CLEARLY
 
 
-def find_move(
-    history: History, sounds: Sounds, tally: Tally, best: Solution, tolerance: Tolerance
-) -> bool:
+def find_move(history: History, sounds: Sounds, tally: Tally, best: Solution) -> bool:
     """Weigh the typed pose against a free one, for doubtful lives; say whether one has changed."""
-    share = np.where(tally.weights @ tally.linked > _N_HEARINGS, tally.share, 1)
+    share = np.where(tally.weights @ tally.linked > _N_DOUBTFUL, tally.share, 1)
     doubtful = [
         index
         for index, life in enumerate(history.lives)
-        if np.isinf(life.end_s) and (life.suspect or life.loose or share[index] < 0.6)
+        if np.isinf(life.end_s) and (life.suspect or life.loose or share[index] < _FITS)
     ]
-    trials = []
+    changes = []
     for index in sorted(doubtful, key=lambda index: share[index])[:_MOST_TRIALS]:
         life = history.lives[index]
         if tally.n_places(tally.linked[:, index]) < _N_PLACES:
             continue
         lives = list(history.lives)
         lives[index] = replace(life, loose=not life.loose)
-        other = replace(history, lives=lives).solve(sounds, tolerance)
+        other = replace(history, lives=lives).solve(sounds, best.tolerance)
         free, typed = (best, other) if life.loose else (other, best)
         gain, state = free.evidence - typed.evidence, free.states[index]
         far = np.linalg.norm(state[SHIFT][:2]) > _MOVED_M or abs(state[YAW]) > _TURNED_RAD
-        if gain < -_AS_GOOD or (not far and tally.support[index] > 2 * _N_HEARINGS):
+        if gain < -_CLEARLY or (not far and gain < _CLEARLY):
             life.suspect = False
             if life.loose:
-                trials.append((np.inf, life))
-        elif gain > _CLEARLY and far and not life.loose:
-            trials.append((gain, life))
-    if trials:
-        life = max(trials, key=lambda trial: trial[0])[1]
+                changes.append((np.inf, life))
+        elif far and not life.loose and gain > _CLEARLY * (1 if life.suspect else 2):
+            if Tally.of(history, sounds, free).share[index] > _FITS:
+                changes.append((gain, life))
+    if changes:
+        life = max(changes, key=lambda change: change[0])[1]
         life.loose = not life.loose
-    return bool(trials)
+    return bool(changes)
+
+
+def _cuts(history: History, tally: Tally) -> list[tuple[int, float, Bools]]:
+    """Each life whose latest (or, before a lock, earliest) sounds mostly do not fit, worst first.
+
+    With each come the time that parts them from the rest, and which they are.
+    """
+    cuts = []
+    for index, life in enumerate(history.lives):
+        agrees = tally.agrees[:, index] & tally.checked
+        at_odds = tally.linked[:, index] & ~tally.agrees[:, index] & tally.clear
+        for way in (-1,) if life.verified else (-1, 1):
+            excess = np.cumsum((at_odds - 1.5 * agrees)[::way])
+            odd = (np.arange(len(excess)) <= excess.argmax())[::way]
+            if excess.max() >= _N_ODD and tally.weights @ (agrees & ~odd) >= _N_ODD:
+                cut_s = tally.ends_s[odd][-1] if way > 0 else tally.ends_s[odd][0] - 1e-3
+                cuts.append((excess.max(), index, cut_s, odd & at_odds))
+    return [cut[1:] for cut in sorted(cuts, key=lambda cut: -cut[0])]
 
 
 def _after(history: History, life: Life, cut_s: float) -> Life:
@@ -93,14 +101,12 @@ def _after(history: History, life: Life, cut_s: float) -> Life:
     return Life(life.node, cut_s, coarse, life.drift_sigma, life.end_s, loose=life.loose)
 
 
-def _try_cut(
-    history: History, best: Solution, tolerance: Tolerance, life: Life, cut_s: float
-) -> tuple[float, float]:
+def _try_cut(history: History, best: Solution, life: Life, cut_s: float) -> tuple[float, float]:
     """The gain in evidence from a cut, and by how much the sound then comes earlier."""
     index = history.lives.index(life)
     lives = list(history.lives)
     lives.insert(index + 1, _after(history, life, cut_s))
     trial = replace(history, lives=lives)
-    solution = trial.solve(trial.sounds(), tolerance)
+    solution = trial.solve(trial.sounds(), best.tolerance)
     jump_m = solution.states[index + 1, OFFSET] - solution.states[index, OFFSET]
     return solution.evidence - best.evidence, float(jump_m)

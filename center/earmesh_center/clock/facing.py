@@ -12,7 +12,9 @@ from earmesh_protocol.arrays import Floats
 _YAWS_RAD = np.radians(np.arange(-180, 180, 10))
 _TYPED_RAD = np.radians(25)  # the joint solve copes with less
 _SIMPLER = 0.93  # the share of the best score at which a simpler account is preferred
-_WRONG = 0.7  # the share below which the typed layout is rejected
+_WRONG = 0.65  # the share below which the typed layout is rejected
+_WRONG_AT_ONE_PLACE = 0.3  # where an echo may outdo the direct sound
+_VARIED_M = 0.5
 _LEAST_GAIN = 0.7  # standard deviations, for each pair and sound
 
 
@@ -63,11 +65,13 @@ def better_facing(
         return curves[sounds, np.arange(len(pairs)), columns].mean(axis=(0, 2))
 
     typed = scores(False, 0, _YAWS_RAD[np.abs(_YAWS_RAD) < _TYPED_RAD]).max()
-    if typed > _WRONG * curves.max(axis=-1).mean():
+    varied = np.linalg.norm(places_m.std(axis=0)) > _VARIED_M
+    wrong = _WRONG if varied else _WRONG_AT_ONE_PLACE
+    if typed > wrong * curves.max(axis=-1).mean():
         return None
     kinds = [(False, 0), (True, 0), *((False, shift) for shift in range(1, len(levers_m)))]
     table = np.array([scores(*kind, _YAWS_RAD) for kind in kinds])
-    if typed > _WRONG * table.max() or table.max() - typed < _LEAST_GAIN:
+    if typed > wrong * table.max() or table.max() - typed < _LEAST_GAIN:
         return None
     kind = int(np.argmax(table.max(axis=1) >= _SIMPLER * table.max()))
     return Facing(float(_YAWS_RAD[table[kind].argmax()]), *kinds[kind], float(table.max() - typed))

@@ -6,26 +6,31 @@ correlated over ±128 ms, and one delay an array is picked that suits all the pa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
-from earmesh_center.clock.bearings import Bearings, standardise
-from earmesh_center.clock.peaks import common_peak, peak_near
+from earmesh_center.clock import walking
+from earmesh_center.clock.bearings import Bearings
+from earmesh_center.clock.frames import Framing, advanced, correlate
+from earmesh_center.clock.peaks import common_peak, peak_near, sharpen
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.model import Feed, Step
-from earmesh_center.timing.correlate import phasors
 from earmesh_center.timing.pairs import NEAREST_ARRAYS
 from earmesh_protocol.arrays import Complexes, Floats, Ints
 from earmesh_protocol.constants import BLOCK_S, BLOCK_SAMPLES, RATE_HZ
 
-N_FRAMES = 4
-"""Blocks of sound behind one hearing."""
-LINKED = 4.5
-CLEAR = 7.0
-SLACK_M = 0.04
-_RADIANS = (2 * np.pi * np.fft.rfftfreq(BLOCK_SAMPLES)).astype(np.float32)
-TILT = 0.15
+SPAN_S = 4 * BLOCK_S
+"""The sound behind one hearing."""
+CLEAR = 8.0
+"""The clarity from which a peak is seldom an echo, and never noise."""
+_LINKED = 5.0
+_NOISE, _SHARP = 4.0, 11.0  # the mean clarities between which a walker is looked for
+_WALKING_GAIN = 1.2
+_SLOPES_COST = 1.0  # the clarity that the choice among slopes brings by chance
+_SLACK_M = 0.04
+_N_WALKING = 5  # arrays
+_STILL = Framing(np.ones(BLOCK_SAMPLES, np.float32), (np.arange(4) - 1.5) * BLOCK_SAMPLES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,7 @@ class Sighting:
     arrays: Ints  # (n_near,), nearest first
     clarity: Floats  # (n_near,): each peak's height in standard deviations; 0 if there is none
     counts_s: Floats  # (n_near, most_mics): arrivals, in nominal seconds of the counters, or NaN
+    walking: bool
     within: Floats  # (n_pairs, n_lags), from `Bearings.correlate`
 
 
@@ -51,14 +57,40 @@ def members_of(geometry: Geometry) -> Ints:
     return members
 
 
+class _Peaks(NamedTuple):
+    """What the nearest arrays made of one sound."""
+
+    age: float  # samples from the middle of the hearing to the middle of the sound
+    clarity: Floats  # (n,)
+    lags: list[Floats]  # for each array, each microphone's samples after the expected arrival
+
+
+class _Array(NamedTuple):
+    """The working microphones of one array, aimed at a place."""
+
+    node: int
+    feed: Feed
+    since_s: float
+    channels: Ints  # of the node
+    signs: Floats
+    travel: Floats  # samples after the mean of all arrays
+
+    def steered(self, framing: Framing, time_s: float, delay: float) -> Complexes:
+        """``(n_mics, n_frames, n_freqs)`` of what the place sent around a time."""
+        middle = self.travel.mean()
+        spectra = framing.spectra(self.feed, time_s + (middle + delay) / RATE_HZ, self.since_s)
+        signed = spectra[self.channels] * self.signs[:, None, None]
+        return advanced(signed, self.travel[:, None] - middle)
+
+
 class Ears:
     def __init__(self, geometry: Geometry) -> None:
         self.bearings = Bearings(geometry)
         self._geometry = geometry
         self._members = members_of(geometry)
 
-    def hear(self, step: Step, since_s: Sequence[float], doubt_s2: Floats) -> list[Sighting]:
-        """The clearest sound of the last second; if it is blurred, as by walking, of its middle.
+    def hear(self, step: Step, since_s: Sequence[float], doubt_s2: Floats) -> Sighting | None:
+        """The clearest sound of the last second, if at least two arrays share it.
 
         Parameters
         ----------
@@ -67,82 +99,88 @@ class Ears:
         doubt_s2 : (n_nodes, n_nodes)
             Covariance of the maps' errors.
         """
-        spectra = np.zeros((len(step.usable), N_FRAMES, len(_RADIANS)), np.complex64)
-        times_s = step.end_s - (np.arange(N_FRAMES) + 0.5) * BLOCK_S
-        for feed, mics, since in zip(step.feeds, self._geometry.mics_of_node, since_s, strict=True):
-            for frame, time_s in enumerate(times_s):
-                if feed is not None and time_s > since:
-                    spectra[mics, frame] = _spectrum(feed, time_s)
-        spectra *= (step.usable * step.polarity)[:, None, None]
+        geometry, time_s = self._geometry, step.end_s - SPAN_S / 2
+        signs = step.usable * step.polarity
+        spectra = np.zeros((len(signs), len(_STILL.ages), BLOCK_SAMPLES // 2 + 1), np.complex64)
+        for feed, mics, since in zip(step.feeds, geometry.mics_of_node, since_s, strict=True):
+            if feed is not None:
+                spectra[mics] = _STILL.spectra(feed, time_s, since) * signs[mics, None, None]
         within = self.bearings.correlate(spectra)
-        place = self.bearings.place(within)
-
-        def sight(frames: slice) -> list[Sighting]:
-            time_s = float(times_s[frames].mean())
-            arrays, clarity, times = self._arrivals(spectra[:, frames], *place, doubt_s2)
-            if np.count_nonzero(clarity) < 2:
-                return []
-            counts = [feed.clock.sample_at(time_s) if feed else np.nan for feed in step.feeds]
-            nodes = self._geometry.node_of_mic[self._members[arrays, :1]]
-            counts_s = (np.array(counts)[nodes] + times) / RATE_HZ
-            return [Sighting(time_s, step.end_s, place[0], arrays, clarity, counts_s, within)]
-
-        whole = sight(slice(None))
-        if whole and whole[0].clarity[:4].min() > CLEAR:
-            return whole
-        return sight(slice(2, 3)) + whole + sight(slice(1, 2))
-
-    def _arrivals(
-        self, spectra: Complexes, place_m: Floats, spread_m2: Floats, doubt_s2: Floats
-    ) -> tuple[Ints, Floats, Floats]:
-        """The nearest arrays, their clarity, and their microphones' arrivals in samples."""
-        geometry = self._geometry
+        place_m, spread_m2 = self.bearings.place(within)
         live = np.append(spectra.any(axis=(1, 2)), False)[self._members]
         ranges_m = distances_m(place_m, geometry.arrays_m)
-        arrays = np.lexsort((ranges_m, ~live.any(axis=1)))[:NEAREST_ARRAYS]
-        clarity, times = np.zeros(len(arrays)), np.full(live[arrays].shape, np.nan)
-        heard = arrays[live[arrays].any(axis=1)]
+        nearest = np.lexsort((ranges_m, ~live.any(axis=1)))[:NEAREST_ARRAYS]
+        heard = nearest[live[nearest].any(axis=1)]
         if len(heard) < 2:
-            return arrays, clarity, times
+            return None
+
         travel = geometry.travel_time_s(place_m) * RATE_HZ
-        members = [self._members[array, live[array]] for array in heard]
-        steered = [spectra[mics] * _advance(travel[mics]) for mics in members]
-        beams = np.array([part.sum(axis=0) for part in steered])
-
-        nodes = geometry.node_of_mic[self._members[heard, 0]]
+        travel -= ranges_m[heard].mean() / geometry.speed_m_s * RATE_HZ
+        arrays, steered = [], []
+        for mics in (self._members[array, live[array]] for array in heard):
+            node = int(geometry.node_of_mic[mics[0]])
+            feed, channels = step.feeds[node], mics - geometry.mics_of_node[node].start
+            assert feed is not None
+            arrays.append(_Array(node, feed, since_s[node], channels, signs[mics], travel[mics]))
+            steered.append(advanced(spectra[mics], travel[mics, None]))
+        nodes = [array.node for array in arrays]
         towards = (place_m - geometry.arrays_m[heard]) / (ranges_m[heard, None] + 1e-6)
-        doubt_m2 = towards @ spread_m2 @ towards.T + SLACK_M**2 * np.eye(len(heard))
-        doubt_s2 = doubt_s2[np.ix_(nodes, nodes)] + doubt_m2 / geometry.speed_m_s**2
-        delays, heights = common_peak(_correlate(beams), doubt_s2 * RATE_HZ**2)
-        linked = np.flatnonzero(heights > LINKED)
-        clarity[linked] = heights[linked]
+        doubt_m2 = towards @ spread_m2 @ towards.T + _SLACK_M**2 * np.eye(len(heard))
+        doubt = (doubt_s2[np.ix_(nodes, nodes)] + doubt_m2 / geometry.speed_m_s**2) * RATE_HZ**2
 
-        # Against the other arrays, whose echoes differ, each microphone shows its direct sound.
-        beams *= _advance(delays)
-        everyone = beams[linked].sum(axis=0)
+        delays = common_peak(_correlate_pairs(_beams(steered)), doubt)
+        peaks = still = _measure(steered, delays[:, None].astype(float), _STILL.ages)
+        if _NOISE < still.clarity[:4].mean() < _SHARP:
+            walker = _follow(arrays[:_N_WALKING], time_s, delays, doubt)
+            if walker.clarity[:4].mean() > _WALKING_GAIN * still.clarity[:4].mean():
+                peaks = walker._replace(clarity=walker.clarity - _SLOPES_COST)
+        linked = np.flatnonzero(peaks.clarity > _LINKED)
+        if len(linked) < 2:
+            return None
+
+        time_s += peaks.age / RATE_HZ
+        clarity, counts_s = np.zeros(len(nearest)), np.full(live[nearest].shape, np.nan)
+        clarity[linked] = peaks.clarity[linked]
         for slot in linked:
-            curves = fft.irfft((steered[slot] * (everyone - beams[slot]).conj()).sum(axis=1))
-            lags = peak_near(curves, np.full(len(curves), round(delays[slot])), 2)[0]
-            lags += delays[slot] - delays[linked].mean() - lags.mean()
-            times[slot, live[heard[slot]]] = travel[members[slot]] - travel.mean() + lags
-        return arrays, clarity, times
+            counts = arrays[slot].feed.clock.sample_at(time_s) + arrays[slot].travel
+            counts_s[slot, live[heard[slot]]] = (counts + peaks.lags[slot]) / RATE_HZ
+        moved = peaks is not still
+        return Sighting(time_s, step.end_s, place_m, nearest, clarity, counts_s, moved, within)
 
 
-def _spectrum(feed: Feed, time_s: float) -> Complexes:
-    """``(n_mics, n_freqs)`` of the block of sketch around a time, the sharper highs raised."""
-    middle = feed.clock.sample_at(time_s)
-    waves = feed.stream.sketch.read(round(middle) - BLOCK_SAMPLES // 2, BLOCK_SAMPLES)
-    return fft.rfft(waves) * (_RADIANS**TILT * phasors((middle - round(middle)) * _RADIANS))
+def _follow(arrays: list[_Array], time_s: float, smeared: Ints, doubt: Floats) -> _Peaks:
+    """Look for a walker. The smeared peak says where, as far as the maps leave that open."""
+    n = len(arrays)
+    doubt = doubt[:n, :n]
+    rough = doubt @ np.linalg.solve(doubt + 1e8 + walking.REACH**2 * np.eye(n), smeared[:n])
+    steered = [a.steered(walking.FRAMING, time_s, d) for a, d in zip(arrays, rough, strict=True)]
+    paths = walking.moving_peak(_beams(steered), doubt + np.outer(rough, rough))
+    peaks = _measure(steered, paths, walking.FRAMING.ages)
+    return peaks._replace(lags=[lags + d for lags, d in zip(peaks.lags, rough, strict=True)])
 
 
-def _advance(samples: Floats) -> Complexes:
-    return phasors(samples[:, None, None].astype(np.float32) * _RADIANS)
+def _beams(steered: list[Complexes]) -> Complexes:
+    return np.array([part.sum(axis=0) for part in steered])
 
 
-def _correlate(beams: Complexes) -> Floats:
-    """``(n, n, n_lags)``, circular, in standard deviations."""
+def _correlate_pairs(beams: Complexes) -> Floats:
     a, b = np.triu_indices(len(beams), 1)
-    curves = np.zeros((len(beams), len(beams), BLOCK_SAMPLES), np.float32)
-    curves[a, b] = upper = standardise(fft.irfft((beams[a] * beams[b].conj()).sum(axis=1)))
-    curves[b, a] = np.roll(upper[:, ::-1], 1, axis=1)
-    return curves
+    return correlate(beams[a], beams[b])
+
+
+def _measure(steered: list[Complexes], paths: Floats, ages: Floats) -> _Peaks:
+    """Refine each array's delays ``(n, n_frames or 1)``, and read them where the sound is."""
+    beams = advanced(_beams(steered), paths)
+    fine, clarity = sharpen(_correlate_pairs(beams), len(beams))
+    beams = advanced(beams, fine[:, None]) * (clarity > _LINKED)[:, None, None]
+    others = beams.sum(axis=0) - beams
+    weights = np.vecdot(beams, others).real.sum(axis=0).clip(1e-9)
+    weights /= weights.sum()
+    paths = np.broadcast_to(paths + fine[:, None], (len(paths), len(ages)))
+
+    # Against the other arrays, whose echoes differ, each microphone shows its direct sound.
+    lags = []
+    for part, template, path in zip(steered, advanced(others, -paths), paths, strict=True):
+        own = peak_near(correlate(part, template), np.zeros(len(part), np.intp), 2)[0]
+        lags.append(own - own.mean() + path @ weights)
+    return _Peaks(float(ages @ weights), clarity, lags)

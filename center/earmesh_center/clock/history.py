@@ -1,12 +1,12 @@
 """What has been heard, and through which lives of the nodes: the input of the joint solve."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from earmesh_center.clock.base import ClockMap
-from earmesh_center.clock.hearing import Sighting, members_of
+from earmesh_center.clock.hearing import CLEAR, Sighting, members_of
 from earmesh_center.clock.solve import (
     DRIFT,
     N_STATES,
@@ -28,10 +28,12 @@ _WANDER = 5e-9  # the random walk of a crystal's rate, for each root of a second
 _MOST_LIVES = 6  # of one node
 _LOOSE = np.array([1, 1, 0.3, 0.5])  # metres and radians that a loose node may have gone
 _TIED = 1e-4
+_PHASE_KEPT_M = 0.01
 _DRIFT_CHANGE = 2e-6  # from one life to the next
 _ROUGH_M = 1.0  # of a place from the bearings
-_COLD_M = (10, 2, 0.7, 0.3, 0.15, 0.08, 0.04, 0.02, 0.01, 0, 0)
-_WARM_M = (0.0, 0.0, 0.0)
+_COLD_M = (10, 1.5, 0.5, 0.2, 0.08, 0.04, 0.02, 0.01, 0)
+_FEW_M = (0.5, 0.1, 0.02, 0.0)
+_WARM_M = (0.005, 0.0, 0.0)
 
 
 def wander_s(elapsed_s: Floats) -> Floats:
@@ -54,7 +56,7 @@ class Life:
     loose: bool = False
     """Its sound fits another pose than the typed one."""
     suspect: bool = False
-    """It began with a jump that nothing announced, so the node may have been moved."""
+    """It began with a jump that nothing announced. If it is loose, that was a move, not a slip."""
     locked: bool = False
     verified: bool = False
     """It has been locked at some time, which vouches for all of its sounds."""
@@ -70,7 +72,17 @@ class History:
     """Of the sightings that have been through a solve."""
     now_s: float = 0.0
 
-    def lives_of(self, node: int) -> list[Life]:
+    @property
+    def present(self) -> dict[int, Life]:
+        """Each node's latest life."""
+        return {life.node: life for life in self.lives}
+
+    @property
+    def fresh(self) -> list[Sighting]:
+        """The latest sightings, which have not been through a solve."""
+        return [sighting for sighting in self.sightings if sighting not in self.places_m]
+
+    def _lives_of(self, node: int) -> list[Life]:
         return [life for life in self.lives if life.node == node]
 
     def map_of(self, state: Floats) -> ClockMap:
@@ -78,29 +90,31 @@ class History:
         rate_hz = RATE_HZ * (1 - drift)
         return ClockMap(self.now_s - (self.now_s - offset_s) / (1 - drift), rate_hz)
 
-    def add(self, sightings: list[Sighting]) -> None:
-        self.sightings += sightings
+    def add(self, sighting: Sighting) -> None:
+        self.sightings.append(sighting)
         for life in self.lives:
             if life.state is not None:
-                life.state[OFFSET] += life.state[DRIFT] * (sightings[-1].end_s - self.now_s)
-        self.now_s = sightings[-1].end_s
+                life.state[OFFSET] += life.state[DRIFT] * (sighting.end_s - self.now_s)
+        self.now_s = sighting.end_s
 
     def life_at(self, node: int, time_s: float) -> Life | None:
         """The node's life that holds a time. Its first reaches back for ever."""
-        lives = self.lives_of(node)
+        lives = self._lives_of(node)
         begun = [life for life in lives[1:] if life.start_s < time_s]
         return (lives[:1] + begun)[-1] if lives else None
 
     def begin(self, life: Life) -> None:
         """End the life that holds this one's start. Past the limit, the oldest is forgotten."""
-        lives = self.lives_of(life.node)
+        lives = self._lives_of(life.node)
         before = self.life_at(life.node, life.start_s + 1e-6)
         if before is None:
             self.lives.append(life)
             return
         before.end_s = life.start_s
         self.lives.insert(self.lives.index(before) + 1, life)
-        if len(lives) >= _MOST_LIVES:
+        if before is not lives[0] and self.now_s <= before.start_s:  # nothing was heard in it
+            self.lives.remove(before)
+        elif len(lives) >= _MOST_LIVES:
             self.lives.remove(lives[0])
 
     def sounds(self) -> Sounds:
@@ -131,6 +145,7 @@ class History:
             arrays=arrays,
             lives=lives.clip(0),
             clarity=clarity,
+            walking=np.array([sighting.walking for sighting in self.sightings]),
             counts_m=(counts_s - times_s[:, None, None]) * speed_m_s,
             wander_m=2 * wander_s(times_s - self.now_s) * speed_m_s,
             unsettled=fresh[:, None] | ~locked[lives],
@@ -143,21 +158,25 @@ class History:
         warm: Solution | None = None,
     ) -> Solution:
         """Solve afresh what is not locked, or go on from ``warm``. Nothing is changed."""
-        coarse = np.array([self._state_of(life.coarse) for life in self.lives])
         if warm is None:
-            states = np.array(
-                [
-                    guess if life.state is None else life.state
-                    for life, guess in zip(self.lives, coarse, strict=True)
-                ]
-            )
+            states = self._states()
+            states[[not (life.locked or life.loose) for life in self.lives], 2:] = 0
             places_m = np.array([self.places_m.get(s, s.place_m) for s in self.sightings])
             settled = (~sounds.unsettled & (sounds.clarity > 0)).sum(axis=1) > 2
             start = states, np.where(settled[:, None], places_m, sounds.places_m)
         else:
             start = warm.states, warm.places_m
-        prior = self._prior(coarse, tolerance)
+        prior = self._prior(tolerance)
         return solve(self.geometry, sounds, prior, tolerance, start, _WARM_M if warm else _COLD_M)
+
+    def fits(self, sighting: Sighting, tolerance: Tolerance) -> bool:
+        """Whether the locked lives, as they stand, agree on a sighting. Far cheaper than a solve."""
+        sounds, states = replace(self, sightings=[sighting]).sounds(), self._states()
+        locked = np.array([life.locked for life in self.lives])
+        sigmas = np.where(locked[:, None] | (np.arange(N_STATES) != OFFSET), _TIED, _COLD_M[0])
+        prior = Prior(np.eye(states.size), states.ravel(), sigmas.ravel())
+        solution = solve(self.geometry, sounds, prior, tolerance, (states, sounds.places_m), _FEW_M)
+        return not (np.abs(solution.misfits[sounds.clarity > CLEAR]) > AGREES).any()
 
     def adopt(self, solution: Solution) -> None:
         """Start later solves from this one."""
@@ -168,7 +187,7 @@ class History:
     def prune(self, sounds: Sounds, solution: Solution, capacity: int) -> None:
         """Keep the sightings that tell the most, and the latest, which may tell of a jump."""
         agreeing = (np.abs(solution.misfits) < AGREES).sum(axis=1)
-        worth = sounds.shares * agreeing**2 / (1 - sounds.age_s / 60)
+        worth = sounds.shares * agreeing**2 / (1 - sounds.age_s / 300)
         worth[-capacity // 4 :] = np.inf
         kept = np.sort(np.argsort(-worth)[:capacity])
         self.sightings = [self.sightings[index] for index in kept]
@@ -179,15 +198,24 @@ class History:
             if index in heard or life.end_s == math.inf
         ]
 
+    def _states(self) -> Floats:
+        return np.array(
+            [
+                self._state_of(life.coarse) if life.state is None else life.state
+                for life in self.lives
+            ]
+        )
+
     def _state_of(self, line: ClockMap) -> Floats:
         offset_s = self.now_s - line.sample_at(self.now_s) / RATE_HZ
         return (
             np.array([offset_s, 1 - line.rate_hz / RATE_HZ, 0, 0, 0, 0]) * self.geometry.speed_m_s
         )
 
-    def _prior(self, coarse: Floats, tolerance: Tolerance) -> Prior:
+    def _prior(self, tolerance: Tolerance) -> Prior:
         """Each life is near its coarse map and its typed pose, or tied to the life before it."""
         speed_m_s = self.geometry.speed_m_s
+        coarse = np.array([self._state_of(life.coarse) for life in self.lives])
         rows = np.eye(coarse.size).reshape(len(coarse), N_STATES, -1)
         means, sigmas = coarse.copy(), np.empty(coarse.shape)
         before: dict[int, int] = {}
@@ -197,6 +225,9 @@ class History:
             if life.node in before:
                 rows[index, DRIFT, N_STATES * before[life.node] + DRIFT] = -1
                 means[index, DRIFT], sigmas[index, DRIFT] = 0, _DRIFT_CHANGE * speed_m_s
+                if life.loose and life.suspect:
+                    rows[index, OFFSET, N_STATES * before[life.node] + OFFSET] = -1
+                    means[index, OFFSET], sigmas[index, OFFSET] = 0, _PHASE_KEPT_M
             before[life.node] = index
             if life.loose:
                 sigmas[index, 2:] = _LOOSE

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from earmesh_center.clock.aligner import Aligner
 from earmesh_center.clock.base import ClockMap
 from earmesh_center.clock.network import NetworkClock
@@ -14,12 +12,9 @@ from earmesh_center.model import Fix, Step
 from earmesh_protocol.constants import BLOCK_SAMPLES
 from earmesh_protocol.messages import Block
 
-_LEAST_DRIFT_SIGMA = 20e-6  # stamps pass through drivers, so sound has the last word on the rate
-_RENEW_S = 4.0
-_LOCKED_S, _UNLOCKED_S, _SILENT_S = 30.0, 3.0, 10.0  # the longest times between hearings
-_PAUSE_S = 3.0
-_FAINT = 3.0  # how many times less sure than the others a node's arrival may be
-_FAINT_STEPS = 4
+_LEAST_DRIFT_SIGMA = 50e-6  # stamps pass through drivers, so sound has the last word on the rate
+_SOUNDING_S, _SILENT_S = 4.0, 15.0  # the longest times between hearings
+_PAUSE_S = 30.0  # after which the lines are worth checking at once
 
 
 class LiveClocks:
@@ -31,9 +26,7 @@ class LiveClocks:
         self._pace = Pace()
         self._networks: dict[int, tuple[int, NetworkClock]] = {}
         self._maps: list[ClockMap | None] = [None] * geometry.n_nodes
-        self._all_locked = False
         self._renewed_s = self._fixed_s = -math.inf
-        self._n_faint = 0
 
     def receive(self, node: int, block: Block, center_time_ns: int) -> None:
         boot, network = self._networks.get(node, (None, None))
@@ -61,28 +54,15 @@ class LiveClocks:
 
     def observe(self, step: Step, fixes: list[Fix]) -> None:
         if fixes:
-            self._n_faint = self._n_faint + 1 if self._has_faint_node(step, fixes[0]) else 0
-            resumed = step.end_s - self._fixed_s > _PAUSE_S and not self._all_locked
-            if resumed or self._n_faint == _FAINT_STEPS:
+            if step.end_s - self._fixed_s > _PAUSE_S:
                 self._pace.hurry()
             self._fixed_s = step.end_s
-        longest_s = _UNLOCKED_S if fixes else _SILENT_S
-        if self._pace.is_due(step.end_s, _LOCKED_S if self._all_locked else longest_s):
+        if self._pace.is_due(step.end_s, _SOUNDING_S if fixes else _SILENT_S):
             self._pace.note(step.end_s, self._aligner.listen(step))
-            self._renewed_s = -math.inf
-        if step.end_s > self._renewed_s + _RENEW_S:
+            self._renew(step.end_s)
+        elif step.end_s > self._renewed_s + _SOUNDING_S:
             self._renew(step.end_s)
 
     def _renew(self, time_s: float) -> None:
         self._maps = self._aligner.maps(time_s, present=True)
-        self._all_locked = all(line.locked and line.trusted for line in self._maps if line)
         self._renewed_s = time_s
-
-    def _has_faint_node(self, step: Step, fix: Fix) -> bool:
-        """Whether a locked node's part in a fix is as weak as it would be if it were out of phase."""
-        if fix.arrivals is None:
-            return False
-        edges = [mics.start for mics in self._geometry.mics_of_node]
-        sigmas_s = np.minimum.reduceat(fix.arrivals.sigma_s, edges)
-        sigmas_s = np.sort(sigmas_s[[bool(feed and feed.clock.locked) for feed in step.feeds]])[:4]
-        return len(sigmas_s) > 2 and sigmas_s[-1] > _FAINT * sigmas_s[-2]

@@ -11,10 +11,11 @@ from earmesh_center.clock.solve import DRIFT, N_STATES, OFFSET, SHIFT, Solution,
 from earmesh_center.clock.tally import Tally
 from earmesh_protocol.arrays import Floats
 
-LOCK_S = 65e-6
+LOCK_S = 80e-6
 """The deviation between any two nodes below which they lock."""
-UNLOCK_S = 90e-6
-"""The deviation above which they part again: 0.3 ms is over three times as much."""
+UNLOCK_S = 100e-6
+"""The deviation above which they part again: 0.3 ms is three times as much."""
+_AMPLE_S = 55e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Belief:
 
     lives: list[Life]
     lines: list[ClockMap]
+    floor_s2: float  # what the poses' errors leave between two lines, however much is heard
     now_s: float
     covariance: Floats  # (n_lives, 2, n_lives, 2), of offset in seconds and of drift, at now_s
     heard_s: list[Floats]  # for each life, when sounds agreed with its line
@@ -33,7 +35,7 @@ class Belief:
 
         A node that stands nearer to the talkers than typed is much like one whose clock is early,
         and fixes are made with the typed poses. So each offset takes up its node's shift towards
-        the sounds, and the covariance is the one for given shifts.
+        the sounds.
         """
         n_lives, speed_m_s = len(history.lives), history.geometry.speed_m_s
         evidence = np.array([solution.evidence for solution in solutions])
@@ -46,19 +48,21 @@ class Belief:
         towards *= (links / (np.linalg.norm(towards, axis=-1) + 1e-6))[..., None]
         towards = towards.sum(axis=0) / links.sum(axis=0).clip(1)[:, None]
 
-        states = np.array([solution.states for solution in solutions])
-        states[..., OFFSET] += np.vecdot(states[..., SHIFT], towards)
-        mean = np.tensordot(weights, states, 1)
-        apart = (states - mean)[..., [OFFSET, DRIFT]].reshape(len(states), -1)
-        covariance = (apart.T * weights) @ apart
-        kept = np.delete(np.arange(n_lives * N_STATES).reshape(n_lives, -1), SHIFT, axis=1).ravel()
+        effective = np.zeros((n_lives, 2, n_lives, N_STATES))
+        each = np.arange(n_lives)
+        effective[each, 0, each, OFFSET] = effective[each, 1, each, DRIFT] = 1
+        effective[each, 0, each, SHIFT] = towards
+        effective = effective.reshape(2 * n_lives, -1)
+        clocks = np.array([effective @ solution.states.ravel() for solution in solutions])
+        mean = weights @ clocks
+        covariance = ((clocks - mean).T * weights) @ (clocks - mean)
         for weight, solution in zip(weights, solutions, strict=True):
-            inverse = np.linalg.inv(solution.precision[np.ix_(kept, kept)])
-            clocks = inverse.reshape(n_lives, 3, n_lives, 3)[:, :2, :, :2]
-            covariance += weight * clocks.reshape(covariance.shape)
+            covariance += weight * effective @ np.linalg.solve(solution.precision, effective.T)
+        shift_m2 = weights @ [solution.tolerance.shift_m**2 for solution in solutions]
         return cls(
             lives=list(history.lives),
-            lines=[history.map_of(state) for state in mean],
+            lines=[history.map_of(state) for state in mean.reshape(-1, 2)],
+            floor_s2=float(2 * shift_m2 / speed_m_s**2),
             now_s=history.now_s,
             covariance=covariance.reshape(n_lives, 2, n_lives, 2) / speed_m_s**2,
             heard_s=[history.now_s + sounds.age_s[column] for column in links.T],
@@ -71,18 +75,28 @@ class Belief:
         doubt_s2 = np.einsum("i,aibj,j->ab", basis, self.covariance, basis)
         return doubt_s2 + np.diag(wander_s(np.array(unheard_s)) ** 2)
 
+    def wanting(self, time_s: float) -> list[Life]:
+        """The locked lives that would gain from more sound."""
+        locked = [life.locked for life in self.lives]
+        worst_s2 = self._apart_s2(time_s)[:, locked].max(axis=1, initial=0)
+        wants = worst_s2 > _AMPLE_S**2 + 1.5 * self.floor_s2
+        return [life for life, want in zip(self.lives, wants & locked, strict=True) if want]
+
+    def _apart_s2(self, time_s: float) -> Floats:
+        doubt_s2 = self.doubt_s2(time_s)
+        return doubt_s2.diagonal() + doubt_s2.diagonal()[:, None] - 2 * doubt_s2
+
     def locked(self, time_s: float, candidates: list[Life]) -> dict[Life, ClockMap]:
         """The maps of the largest group of candidates that is in phase.
 
         Those that are locked already may stay so with a larger deviation.
         """
         group = [index for index, life in enumerate(self.lives) if life in candidates]
-        doubt_s2 = self.doubt_s2(time_s)
-        apart_s2 = doubt_s2.diagonal() + doubt_s2.diagonal()[:, None] - 2 * doubt_s2
+        apart_s2 = self._apart_s2(time_s)
         kept = np.array(
             [life.locked or (life.verified and time_s < self.now_s) for life in self.lives]
         )
-        excess = apart_s2 / np.where(kept & kept[:, None], UNLOCK_S, LOCK_S) ** 2
+        excess = apart_s2 / (np.where(kept & kept[:, None], UNLOCK_S, LOCK_S) ** 2 + self.floor_s2)
         while len(group) > 1:
             among = np.ix_(group, group)
             if excess[among].max() <= 1:

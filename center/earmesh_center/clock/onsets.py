@@ -1,4 +1,4 @@
-"""Lines recordings up to about 10 ms, over lags of many seconds, by when and where sound sets in."""
+"""Lines recordings up to about 10 ms, over lags of many seconds, by their patterns of onsets."""
 
 import numpy as np
 from scipy import fft

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from earmesh_protocol.constants import BLOCK_S
 
 _SHORTEST_S = 2 * BLOCK_S
-_PATIENCE = 8  # hearings without news before the pace slackens
+_PATIENCE = 6  # hearings without news before the pace slackens
 _GROWTH = 1.25
 _MOST_FOLLOW_UPS = 16
 
@@ -34,7 +34,7 @@ class Pace:
         interval_s = min(_SHORTEST_S * _GROWTH ** max(0, self._calm - _PATIENCE), longest_s)
         if 0 < self._doubts <= _MOST_FOLLOW_UPS:
             interval_s = _SHORTEST_S
-        return time_s - self._last_s > max(interval_s, _SHORTEST_S) - BLOCK_S / 2
+        return time_s - self._last_s > interval_s - BLOCK_S / 2
 
     def note(self, time_s: float, outcome: Outcome) -> None:
         self._last_s = time_s

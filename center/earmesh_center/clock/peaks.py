@@ -8,8 +8,8 @@ from earmesh_protocol.arrays import Floats, Ints
 
 _FINE = 32  # steps a sample
 _N_KEPT = 4
-SURPRISE = 0.8  # what a squared deviation from the expected delay costs, in peak height
-MOST_SURPRISE = 10.0  # so that a clear peak is found wherever it is
+_SURPRISE = 0.8  # what a squared deviation from the expected delay costs, in peak height
+_MOST_SURPRISE = 10.0  # so that a clear peak is found wherever it is
 
 
 def peak_near(curves: Floats, lags: Ints, reach: int) -> tuple[Floats, Floats]:
@@ -19,24 +19,26 @@ def peak_near(curves: Floats, lags: Ints, reach: int) -> tuple[Floats, Floats]:
     return lags - reach + fine.argmax(axis=1) / _FINE, fine.max(axis=1)
 
 
-def common_peak(curves: Floats, doubt: Floats) -> tuple[Floats, Floats]:
+def common_peak(pairs: Floats, doubt: Floats) -> Ints:
     """The delays that line up the most correlation, by a beam search over one array at a time.
 
     Parameters
     ----------
-    curves : (n, n, n_lags)
-        In standard deviations. ``curves[a, b]`` peaks at a's delay less b's.
+    pairs : (n_pairs, n_lags)
+        In the order of `numpy.triu_indices`, and in standard deviations. Each peaks at its first
+        array's delay less its second's.
     doubt : (n, n)
         Covariance of the delays, whose expected value is 0, in samples squared.
 
     Returns
     -------
-    delays : (n,)
-        In samples, up to a constant.
-    clarity : (n,)
-        The height of each array's peak against all the others, in standard deviations.
+    (n,)
+        Whole samples, up to a constant.
     """
-    n, _, length = curves.shape
+    n, length = len(doubt), pairs.shape[1]
+    a, b = np.triu_indices(n, 1)
+    curves = np.zeros((n, n, length), np.float32)
+    curves[a, b], curves[b, a] = pairs, np.roll(pairs[:, ::-1], 1, axis=1)
     beside = np.maximum(np.roll(curves, 1, axis=-1), np.roll(curves, -1, axis=-1))
     wide = np.roll(np.maximum(curves, 0.8 * beside), length // 2, axis=-1)
     rolled = sliding_window_view(np.tile(wide, 2)[..., :-1], length, axis=-1)
@@ -48,7 +50,7 @@ def common_peak(curves: Floats, doubt: Floats) -> tuple[Floats, Floats]:
         gain = np.linalg.solve(doubt[np.ix_(placed, placed)], doubt[placed, array])
         variance = float(doubt[array, array] - gain @ doubt[placed, array])
         errors = lags - (delays[:, placed] @ gain).astype(np.float32)[:, None]
-        surprise = np.minimum(errors**2 * (SURPRISE / variance), MOST_SURPRISE)
+        surprise = np.minimum(errors**2 * (_SURPRISE / variance), _MOST_SURPRISE)
         return rolled[array, placed, -delays[:, placed]].sum(axis=1) - surprise
 
     order = np.argsort(-curves.max(axis=-1).sum(axis=1)).tolist()
@@ -61,7 +63,7 @@ def common_peak(curves: Floats, doubt: Floats) -> tuple[Floats, Floats]:
     for array in order[:-1]:
         others = [other for other in order if other != array]
         best[0, array] = scores(array, others, best).argmax() - length // 2
-    return _sharpen(curves, best[0])
+    return best[0]
 
 
 def _highest(scores: Floats) -> tuple[Ints, Ints, Floats]:
@@ -75,12 +77,11 @@ def _highest(scores: Floats) -> tuple[Ints, Ints, Floats]:
     return rows, columns, heights[:, None]
 
 
-def _sharpen(curves: Floats, delays: Ints) -> tuple[Floats, Floats]:
-    """Fractions of a sample, by weighted least squares over the pairs' own peaks."""
-    n = len(delays)
+def sharpen(pairs: Floats, n: int) -> tuple[Floats, Floats]:
+    """The delays near 0 to a fraction of a sample, and each array's peak against all the others."""
     a, b = np.triu_indices(n, 1)
-    lags, heights = peak_near(curves[a, b], delays[a] - delays[b], 1)
-    pairs = np.eye(n)[a] - np.eye(n)[b]
-    weighted = pairs.T * np.maximum(heights, 0.1) ** 2
-    fine = delays + np.linalg.solve(weighted @ pairs + 1, weighted @ (lags - pairs @ delays))
-    return fine, heights @ np.abs(pairs) / np.sqrt(n - 1)
+    lags, heights = peak_near(pairs, np.zeros(len(a), np.intp), 1)
+    incidence = np.eye(n)[a] - np.eye(n)[b]
+    weighted = incidence.T * np.maximum(heights, 0.1) ** 2
+    delays = np.linalg.solve(weighted @ incidence + 1, weighted @ lags)
+    return delays, heights @ np.abs(incidence) / np.sqrt(n - 1)

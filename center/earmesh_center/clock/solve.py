@@ -21,12 +21,15 @@ from earmesh_protocol.arrays import Bools, Floats, Ints
 
 OFFSET, DRIFT, SHIFT, YAW = 0, 1, slice(2, 5), 5
 N_STATES = 6
-_CAUCHY = 2.4  # deviations at which a residual has half its weight
+_CAUCHY = 1.5  # deviations at which a residual has half its weight
 _OUTLIER_DENSITY = 0.1  # a metre
 _MARGIN_M = 0.5  # how far outside the area a sound may be
-_MOST_MOVE_M = 0.7
-ARRAY_NOISE_M = 0.03  # of an array's arrival, times its clarity
-MIC_NOISE_M = 0.025  # of a microphone's arrival within its array, likewise
+_MOST_MOVE_M = 0.7  # of a place in one step
+# Measured against the truth: noise falls with the clarity above 3, and outliers end near 8.
+_NO_CLARITY, _SURE_CLARITY, _MOST_CLARITY = 3.0, 8.0, 15.0
+_NOISE_M = 0.017
+_WALKING = 2.0  # how many times noisier a walker's arrivals are
+_BEARING_SCALE = 0.01  # the part of the shrinking scale that applies within arrays
 
 
 class Tolerance(NamedTuple):
@@ -49,6 +52,7 @@ class Sounds:
     arrays: Ints  # (n, n_near)
     lives: Ints  # (n, n_near)
     clarity: Floats  # (n, n_near)
+    walking: Bools  # (n,)
     counts_m: Floats  # (n, n_near, most_mics): c * (count - time), or NaN
     wander_m: Floats  # (n,): how far the clocks may have left their lines since
     unsettled: Bools  # (n, n_near): the links that may begin far from their fit
@@ -64,6 +68,7 @@ class Prior(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    tolerance: Tolerance
     states: Floats  # (n_lives, 6)
     precision: Floats  # (6 * n_lives, 6 * n_lives)
     places_m: Floats  # (n, 3)
@@ -114,7 +119,7 @@ def solve(
     for scale_m in scales_m:
         system = links.system(states, places_m, sent_m)
         variances_m2 = links.variances_m2(scale_m)
-        weights = links.shares / (variances_m2 + (system[..., -1] / _CAUCHY) ** 2)
+        weights = links.shares * links.trust / (variances_m2 + (system[..., -1] / _CAUCHY) ** 2)
         normal = (system * weights[..., None]).swapaxes(-1, -2) @ system
 
         own = normal[:, :, :4, :4].sum(axis=1) + holds[:, None] * np.eye(4)
@@ -148,6 +153,7 @@ def solve(
     occam -= surprise @ surprise + (holds[:, :3] * (places_m - sounds.places_m) ** 2).sum()
     residuals_m = np.where(sounds.clarity > 0, residuals_m[..., 0], np.nan)
     return Solution(
+        tolerance=tolerance,
         states=states,
         precision=precision,
         places_m=places_m,
@@ -171,15 +177,17 @@ class _Links:
         self._mean = (heard / np.maximum(n_heard, 1))[:, :, None]
         rows = np.concatenate([n_heard > 0, heard & (n_heard > 1)], axis=-1)
         self.shares = rows * sounds.shares[:, None, None]
-        clarity = sounds.clarity.clip(1, 15)[..., None]
-        self._variances_m2 = (MIC_NOISE_M / clarity) ** 2 * np.maximum(n_heard / 3, 1) + 0 * rows
-        self._variances_m2[..., 0] = (ARRAY_NOISE_M / clarity[..., 0]) ** 2 + path_m**2
-        self._variances_m2[..., 0] += sounds.wander_m[:, None] ** 2
+        clarity = sounds.clarity.clip(_NO_CLARITY + 1, _MOST_CLARITY)[..., None] - _NO_CLARITY
+        self.trust = (clarity / (_SURE_CLARITY - _NO_CLARITY)).clip(0, 1) ** 3
+        noise_m2, blur = (_NOISE_M / clarity) ** 2, np.where(sounds.walking, _WALKING, 1)
+        self._variances_m2 = rows * 0.0 + noise_m2 * blur[:, None, None] * (n_heard / 3).clip(1)
+        self._variances_m2[..., 0] = noise_m2[..., 0] * blur[:, None] ** 2
+        self._variances_m2[..., 0] += path_m**2 + sounds.wander_m[:, None] ** 2
 
     def variances_m2(self, scale_m: float) -> Floats:
-        variances_m2 = self._variances_m2.copy()
-        variances_m2[..., 0] += self._sounds.unsettled * scale_m**2
-        return variances_m2
+        scales_m = np.full(self.shares.shape[-1], _BEARING_SCALE * min(scale_m, 1))
+        scales_m[0] = scale_m
+        return self._variances_m2 + self._sounds.unsettled[..., None] * scales_m**2
 
     def sending_m(self, states: Floats, places_m: Floats) -> Floats:
         """``(n,)``: when each sound was sent, by the median of its links."""

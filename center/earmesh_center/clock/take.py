@@ -137,12 +137,12 @@ class Scout:
             self._checked_s = time_s
             self._check(time_s)
         nodes = range(self._geometry.n_nodes)
-        return [self._aligner.line_of(self._aligner.history.lives_of(node)[-1]) for node in nodes]
+        return [self._aligner.line_of(self._aligner.history.present[node]) for node in nodes]
 
     def _check(self, time_s: float) -> None:
         """Place each node that is not locked against those that are, or else against the first."""
         aligner, nodes = self._aligner, range(self._geometry.n_nodes)
-        lives = [aligner.history.lives_of(node)[-1] for node in nodes]
+        lives = [aligner.history.present[node] for node in nodes]
         lines = [aligner.line_of(life) for life in lives]
         told = aligner.maps(time_s, present=True)
         placed = [node for node, line in enumerate(told) if line and line.locked]
@@ -168,7 +168,7 @@ class Scout:
         return onsets(self._reels[node].sketch(mics.stop - mics.start, first, count))
 
     def _place(self, node: int, time_s: float, late_s: float) -> None:
-        life = self._aligner.history.lives_of(node)[-1]
+        life = self._aligner.history.present[node]
         line = self._aligner.line_of(life)
         coarse = ClockMap(line.origin_s - late_s, life.coarse.rate_hz, _ONSET_SIGMA_S, locked=False)
         if life.state is not None and abs(late_s) > _JUMP_S:
@@ -181,16 +181,21 @@ def aligned(geometry: Geometry, recordings: Iterable[Iterable[Block]]) -> Player
     """The recordings' blocks in order, and the `Clocks` for a pipeline that takes them."""
     reels, aligner, pace = [Reel(blocks) for blocks in recordings], Aligner(geometry), Pace()
     steps = Scout(geometry, reels, aligner).steps()
-    heard_s, longest_s = -math.inf, _UNLOCKED_S
+    heard_s, longest_s, zero_s = -math.inf, _UNLOCKED_S, 0.0
 
     def maps_at(time_s: float) -> list[ClockMap]:
-        nonlocal heard_s, longest_s
+        nonlocal heard_s, longest_s, zero_s
         while heard_s < time_s + _LEAD_S and (step := next(steps, None)):
             heard_s = step.end_s
             if pace.is_due(heard_s, longest_s):
                 pace.note(heard_s, aligner.listen(step))
                 longest_s = _LOCKED_S if aligner.is_locked else _UNLOCKED_S
+        if heard_s < time_s + _LEAD_S:  # the take has ended
+            aligner.update()
         maps = [line for line in aligner.maps(time_s) if line]
+        if time_s == 0:
+            zero_s = maps[0].origin_s
+        maps = [replace(line, origin_s=line.origin_s - zero_s) for line in maps]
         for reel, line in zip(reels, maps, strict=True):
             reel.forget(int(line.sample_at(time_s - _SPAN_S)) // BLOCK_SAMPLES)
         return maps
