@@ -28,6 +28,8 @@ _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
 _OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.01
 _UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
 _EDGE_M = 0.3  # an optimum this far outside the area costs one deviation
+_LINE_M = 0.1  # microphones this close to a line have a mirror image
+_OTHER_PLACE_M, _OTHER_ODDS = 0.35, 0.1
 _MOST_STEPS = 8
 _RADII = np.geomspace(1e-4, 100, 160)[:, None]
 _R95 = 2.4477  # the 95% radius of a round normal distribution in the plane, in deviations
@@ -39,6 +41,8 @@ class Fit:
     covariance_m2: Floats  # (3, 3)
     misfit: float
     """Chi-square for each degree of freedom, under the likeliest hypothesis; about 1."""
+    ambiguous: bool
+    """A second optimum, well away from this one, fits about as well."""
     pose_evidence: Floats
     """Log likelihood of each hypothesis about the site."""
 
@@ -70,12 +74,9 @@ def fit_position(
     precisions = np.linalg.inv(covariances_m2)
     log_scales = -0.5 * np.linalg.slogdet(covariances_m2)[1]
     mics_m, ranges_m = geometry.mics_m[heard], arrivals.time_s[heard] * geometry.speed_m_s
-    starts_m = [start_m]
-    if geometry.searched[2]:  # flat arrays hardly tell above from below, so there may be two optima
-        starts_m += [np.array([*start_m[:2], z]) for z in geometry.bounds_m[:, 2]]
     optima = [
         _descend(geometry, mics_m, ranges_m, start, precisions, log_scales + np.log(priors))
-        for start in starts_m
+        for start in _starts(geometry, mics_m, start_m)
     ]
     places_m, spreads_m2, posteriors, chi2 = map(np.concatenate, zip(*optima, strict=True))
     weights = np.exp(posteriors - posteriors.max())
@@ -87,13 +88,33 @@ def fit_position(
     apart_m = places_m - position_m
     spreads_m2 += apart_m[:, :, None] * apart_m[:, None]
     spreads_m2 *= geometry.searched[:, None] & geometry.searched
+    elsewhere = weights * (np.vecdot(apart_m, apart_m) > _OTHER_PLACE_M**2)
     freedom = max(1, len(heard) - 1 - np.count_nonzero(geometry.searched))
     return Fit(
         position_m=position_m,
         covariance_m2=mixture(spreads_m2, weights),
         misfit=float(chi2[weights.argmax()] / freedom),
+        ambiguous=bool(elsewhere.sum() - elsewhere[best].sum() > _OTHER_ODDS),
         pose_evidence=posteriors[best][: len(pose_prior)] - np.log(pose_prior),
     )
+
+
+def _starts(geometry: Geometry, mics_m: Floats, start_m: Floats) -> list[Floats]:
+    """The start, and the places that microphones in a plane or on a line hardly tell from it."""
+    low_m, high_m = geometry.bounds_m
+    starts_m = [start_m]
+    if geometry.searched[2]:
+        starts_m += [np.array([*start_m[:2], z]) for z in (low_m[2], high_m[2])]
+    plan_m = mics_m[:, 0] + 1j * mics_m[:, 1]
+    centre_m = plan_m.sum() / len(plan_m)
+    plan_m = plan_m - centre_m
+    axis_m2, size_m2 = complex(plan_m @ plan_m), np.vdot(plan_m, plan_m).real
+    if size_m2 - abs(axis_m2) < 2 * len(plan_m) * _LINE_M**2 and axis_m2:
+        image_m = centre_m + axis_m2 / abs(axis_m2) * np.conj(complex(*start_m[:2]) - centre_m)
+        mirrored_m = np.array([image_m.real, image_m.imag, start_m[2]])
+        if (np.abs(mirrored_m.clip(low_m, high_m) - mirrored_m) < _LINE_M).all():
+            starts_m.append(mirrored_m)
+    return starts_m
 
 
 def _hypotheses(

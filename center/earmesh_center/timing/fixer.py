@@ -34,6 +34,7 @@ class Fixer:
         fit = fit_position(self._geometry, arrivals, pick.point_m, clock_sigma_s, self._pose_prior)
         is_doubtful = found.odds < _DOUBTFUL_ODDS
         confirmed = pick.linked and found.odds > SURE_ODDS and fit.misfit < 3
+        confirmed = confirmed and not fit.ambiguous
         if confirmed and math.dist(fit.position_m, self._surveyed_m) > APART_M:
             self._survey(fit)
         return Fix(
@@ -44,7 +45,7 @@ class Fixer:
             duration_s=spread(weights) * self._frame_s,
             arrivals=arrivals,
             confirmed=confirmed,
-            ambiguous=is_doubtful,
+            ambiguous=is_doubtful or fit.ambiguous,
         )
 
     def _with_doubt(self, found: Found, fit: Fit) -> Floats:
