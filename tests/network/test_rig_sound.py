@@ -107,34 +107,30 @@ def network(server, tmp_path):
 
 def test_a_scene_is_located_and_capture_outlives_the_devices(server, network):
     nodes, address = network
-    scene = demo_scene()
+    scene = demo_scene().replace(duration=90)
+    sound = render(scene)
     for node in nodes:
         node.expect("the mixer is probably muted")
-    with server.play(render(scene)) as player, subscribe(address) as locations:
-        epoch_s, heard = time.time(), []
-        while player.poll() is None:
-            heard += filter(None, [locations.poll(0.1)])
-    status = read_status(address, timeout_s=PATIENCE_S)
+    with server.play(sound) as player, subscribe(address) as locations:
+        epoch_s = time.time()
+        first(locations, lambda location: location.locked)
+        later = [first(locations, bool) for _ in range(40)]
+        player.kill()
     # When playing began is known only roughly, so the talker's own track tells it.
-    late = [location for location in heard if 15 < location.time - epoch_s < scene.duration - 1]
     errors = min(
-        (errors_m(late, scene, epoch_s + delay_s) for delay_s in np.arange(0, 1, 0.01)),
+        (errors_m(later, scene, epoch_s + delay_s) for delay_s in np.arange(-0.3, 1, 0.005)),
         key=lambda errors: np.minimum(errors, 0.35).mean(),
     )
-    locked = [location.time - epoch_s for location in heard if location.locked]
-    print(
-        f"\nlocked after {min(locked, default=np.inf):.1f} s; of the {len(late)} later locations,"
-    )
+    gaps = [node.gaps for node in read_status(address, timeout_s=PATIENCE_S).nodes]
+    print(f"\nlocked after {later[0].time - epoch_s:.0f} s; gaps {gaps}; {nodes[0].peak_mb:.0f} MB")
     print(f"median error {np.median(errors):.3f} m, failures {np.mean(errors > 0.35):.0%}")
-    print(f"gaps {[node.gaps for node in status.nodes]}, {nodes[0].peak_mb:.0f} MB a node")
-    assert len(late) > 40
-    assert np.median(errors) < 0.1
+    assert np.median(errors) < 0.05
 
     server.process.send_signal(signal.SIGSTOP)
     until(lambda: all("opening it again" in node.output for node in nodes))
     server.kill()
     server.start()
-    with server.play(render(scene)) as player, subscribe(address) as locations:
+    with server.play(sound) as player, subscribe(address) as locations:
         first(locations, lambda location: location.sources and location.nodes == NAMES)
         player.kill()
     assert all(node.restarts for node in read_status(address, timeout_s=PATIENCE_S).nodes)
