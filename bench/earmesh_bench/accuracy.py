@@ -115,9 +115,7 @@ def _sigma(speech: list[Floats], rng: Rng, trials: int) -> Iterator[str]:
             errors_m = distances_m(places_of(sources), take.truth_m)[:, 0]
             inside += [e <= R95[2] * s.sigma for e, s in zip(errors_m, sources, strict=True)]
         everything += inside
-        share = (
-            f"{np.mean(inside):.0%}, median sigma {np.median(sigmas_m):.3f} m" if inside else "-"
-        )
+        share = f"{sum(inside)} inside, median sigma {np.median(sigmas_m or np.nan):.3f} m"
         yield f"  RT60 {rt60_s} s, {snr_db:2} dB: {len(inside)} fixes in {trials // 3}, {share}"
     yield f"  all: {np.mean(everything):.1%}"
 

@@ -24,8 +24,8 @@ class Joiner:
     def __init__(self, n_nodes: int, clocks: Clocks) -> None:
         self._clocks = clocks
         self.streams: list[Stream | None] = [None] * n_nodes
-        self.skipped = 0
-        """Steps that were given up because their sound had grown too old."""
+        self.too_old = 0
+        """Blocks that came when their steps had passed."""
         self._next: int | None = None
         self._first_s = math.inf
 
@@ -39,9 +39,12 @@ class Joiner:
         self._clocks.receive(node, block, center_time_ns)
         stream.add(block.first_sample, decoded)
         clock = self._clocks.map_of(node)
-        if self._next is None and clock is not None:
-            self._first_s = clock.time_of(block.first_sample)
-            self._next = math.floor(self._first_s / BLOCK_S + _SLACK_S) + 1
+        if clock is None:
+            return
+        start_s = clock.time_of(block.first_sample)
+        if self._next is None:
+            self._first_s, self._next = start_s, math.floor(start_s / BLOCK_S + _SLACK_S) + 1
+        self.too_old += start_s < (self._next - 2) * BLOCK_S + _SLACK_S and center_time_ns > 0
 
     def due(self, now_s: float) -> Iterator[tuple[float, tuple[Feed | None, ...]]]:
         """The end and the feeds of each step that is complete, or has waited long enough.
@@ -57,7 +60,6 @@ class Joiner:
             if live:  # a node whose counter runs wild must not drag the others along
                 newest_s = min(newest_s, now_s)
                 oldest = math.ceil((now_s - _MAX_LAG_S) / BLOCK_S)
-                self.skipped += max(0, min(oldest, math.floor(newest_s / BLOCK_S)) - self._next)
                 self._next = max(self._next, oldest)
             end_s = self._next * BLOCK_S
             if newest_s < end_s - _SLACK_S:

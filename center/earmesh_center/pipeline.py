@@ -77,7 +77,7 @@ class Pipeline:
 
     def status(self) -> Status:
         clocks = [self._clocks.map_of(node) for node in range(self.geometry.n_nodes)]
-        drops = self.drops + Counter({"too old": self._joiner.skipped})
+        drops = self.drops + Counter({"too old": self._joiner.too_old})
         return Status(nodes=self._health.status(clocks, self._now_s), drops=drops)
 
     def _advance(self, now_s: float) -> list[Location]:
