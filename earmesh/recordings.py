@@ -20,25 +20,25 @@ def locate_recordings(
     site: Site,
     paths: Mapping[str, str | Path],
     options: Options | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Callable[[float], None] = lambda seconds: None,
 ) -> Iterator[Location]:
     """The locations in the nodes' files, as they are read. Memory does not grow with their length.
 
     The files may start up to about 10 s apart, and differ in rate and length. Nodes without a
     file are left out. Times count from the start of the file of the site's first node.
-    ``progress`` is told the share that is done, from 0 to 1.
+    ``progress`` is told the length of each piece that has been worked through.
     """
     options = options or Options()
     site = recorded_part(site, paths)
     with open_recordings(site, paths) as files:
-        total_s = max(file.n_samples / file.rate_hz for file in files)
         player = aligned(Geometry.of(site), encoded(site, files, options.payload))
         pipeline = Pipeline(site, options, player)
         named = {"file": str(paths[site.nodes[0].name])}
+        done_ns = 0
         for _, block, time_ns in player.arrivals():
             yield from (line.model_copy(update=named) for line in pipeline.push(block, time_ns))
-            if progress:
-                progress(min(1, time_ns / 1e9 / total_s))
+            progress((time_ns - done_ns) / 1e9)
+            done_ns = time_ns
         yield from (line.model_copy(update=named) for line in pipeline.finish())
 
 

@@ -86,12 +86,7 @@ def _in_takes(
 def _in_recordings(site: Site, paths: dict[str, Path], options: Options) -> Iterator[Location]:
     from earmesh.recordings import locate_recordings
 
-    with progress("Locating", 1) as advance:
-        done = 0.0
-
-        def reach(share: float) -> None:
-            nonlocal done
-            advance(share - done)
-            done = share
-
-        yield from locate_recordings(site, paths, options, reach)
+    with AudioFile(next(iter(paths.values()))) as file:
+        total_s = file.n_samples / file.rate_hz
+    with progress("Locating", total_s) as advance:
+        yield from locate_recordings(site, paths, options, advance)

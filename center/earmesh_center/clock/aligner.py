@@ -1,21 +1,22 @@
 """The acoustic stage: listens, solves, and says which nodes are in phase and which are trusted."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from earmesh_center.clock.base import ClockMap
 from earmesh_center.clock.changes import find_jumps, find_move
-from earmesh_center.clock.hearing import CLEAR, SPAN_S, Ears, Sighting
-from earmesh_center.clock.history import AGREES, SAME_PLACE_M, History, Life
+from earmesh_center.clock.hearing import CLEAR, FAINT, N_NEAR, SPAN_S, Ears, Sighting, members_of
+from earmesh_center.clock.history import SAME_PLACE_M, History, Life
 from earmesh_center.clock.lock import Belief
 from earmesh_center.clock.pace import Outcome
 from earmesh_center.clock.solve import Solution, Sounds, Tolerance
 from earmesh_center.clock.tally import Tally
-from earmesh_center.clock.watch import Watch
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.model import Feed, Step
+from earmesh_protocol.arrays import Bools
 
 TAPED = Tolerance(shift_m=0.03, yaw_rad=0.08, height_m=0.15, path_m=0.006)
 """A site that was measured with a tape, and real talkers."""
@@ -27,7 +28,6 @@ _SHARE = 0.5
 _WIDEN, _GIVE_UP = 2, 10  # sounds that a node may miss before it is searched for, and unlocked
 _BATCH = 3  # sightings for each solve: twice as many when locked, and more in a long history
 _N_LATELY = 12
-_MOST_URGENT = 200  # sightings; a longer history is solved in batches only
 _NOVEL_S = 60.0
 
 
@@ -42,14 +42,17 @@ class Aligner:
     ) -> None:
         """``tolerances`` are the hypotheses about the site, the loosest first."""
         self.history = History(geometry)
-        self.ears = Ears(geometry)
+        self._ears = Ears(geometry)
+        self.compass = self._ears.compass
         self._geometry, self._tolerances = geometry, tolerances
         self._capacity = capacity or 88 + 8 * geometry.n_nodes
-        self._watch = Watch(geometry, self.ears.bearings)
+        self._node_of_array = geometry.node_of_mic[members_of(geometry)[:, 0]]
+        self._missed: Counter[int] = Counter()
         self._belief: Belief | None = None
         self._guiding: set[Life] = set()
+        self._likely: list[Life] = []
         self._tolerance = tolerances[0]
-        self._outcome = Outcome.NEWS
+        self._news = True
         self._told: dict[int, tuple[Life, ClockMap]] = {}
 
     @property
@@ -63,27 +66,38 @@ class Aligner:
         if before := self.history.present.get(node):
             life.start_s, life.loose = max(start_s, before.start_s), before.loose
         self.history.begin(life)
-        del self._watch.missed[node]
+        del self._missed[node]
 
     def steer(self, node: int, coarse: ClockMap, drift_sigma: float) -> None:
         """Renew what is known of a node's line without sound."""
         life = self.history.present[node]
         life.coarse, life.drift_sigma = coarse, drift_sigma
 
-    def listen(self, step: Step) -> Outcome:
-        """Learn from the second of sound that ends with a step."""
-        sighting = self._hear(step)
-        if sighting is None:
-            return Outcome.NOTHING
+    def listen(self, step: Step, *, sounding: bool = False) -> Outcome:
+        """Learn from the second that ends with a step. ``sounding`` says that it holds a source."""
         history = self.history
+        sighting = self._hear(step)
+        checking = any(life.locked for life in history.present.values())
+        if sighting is None:
+            return (
+                Outcome.DOUBT
+                if (checking and sounding) or self.compass.in_doubt
+                else Outcome.NOTHING
+            )
         history.add(sighting)
-        self._watch.count(sighting, step.usable)
-        n_fresh, n_all = len(history.fresh), len(history.sightings)
-        if n_fresh >= max(_BATCH * (1 + self.is_locked), n_all**2 // 8000) or (
-            n_all <= _MOST_URGENT and self._is_urgent(sighting)
-        ):
+        self._count_missed(sighting, step.usable)
+        lives, n_all = history.present.values(), len(history.sightings)
+        missed = any(self._missed[life.node] for life in lives if life.locked)
+        odd = checking and (missed or not history.fits(sighting, self._tolerance))
+        lately_s = history.sightings[-_N_LATELY:][0].end_s
+        joining = any(life.start_s > lately_s and not life.locked for life in lives)
+        batch = 1 if odd or joining else _BATCH * (1 + self.is_locked)
+        if len(history.fresh) >= max(batch, n_all**2 // 8000):
             self.update()
-        return self._outcome
+        if self._news or joining:
+            return Outcome.NEWS
+        doubtful = odd or (checking and sounding and sighting.clarity[:N_NEAR].min() == 0)
+        return Outcome.DOUBT if doubtful or self.compass.in_doubt else Outcome.NOTHING
 
     def update(self) -> None:
         """Solve with all that has been heard, and lock or unlock."""
@@ -96,15 +110,12 @@ class Aligner:
         history.adopt(best)
         self._tolerance = best.tolerance
         self._belief = Belief.of(history, sounds, solutions)
-        locked = self._belief.locked(history.now_s, self._proven(tally))
+        self._likely = self._proven(tally)
+        locked = self._belief.locked(history.now_s, self._likely)
         for life in history.lives:
             life.locked = life in locked
             life.verified |= life.locked
-        sure = (np.abs(best.misfits) < AGREES) & (sounds.clarity > CLEAR)
-        placed = (sure.sum(axis=1) >= 2) & (sure == (sounds.clarity > CLEAR)).all(axis=1)
-        fresh = np.flatnonzero(placed[-n_fresh:]) - n_fresh
-        self._watch.face([(history.sightings[index], best.places_m[index]) for index in fresh])
-        self._outcome = self._judge(tally, n_fresh, self._belief.wanting(history.now_s))
+        self._news = self._is_news(tally, n_fresh, self._belief.wanting(history.now_s))
         history.prune(sounds, best, self._capacity)
 
     def maps(self, time_s: float, *, present: bool = False) -> list[ClockMap | None]:
@@ -115,6 +126,10 @@ class Aligner:
         if self._belief:
             vouched = [life for life in lives if life and self._is_vouched_for(life, when_s)]
             locked = self._belief.locked(time_s, vouched)
+            if len(locked) < len(lives):
+                likely = [life for life in self._likely if life in lives and self._is_heard(life)]
+                close = self._belief.close(time_s, [*likely, *locked])
+                locked = close | locked if close.keys() >= locked.keys() else locked
         return [life and self._tell(life, locked.get(life, life.coarse)) for life in lives]
 
     def line_of(self, life: Life) -> ClockMap:
@@ -133,26 +148,23 @@ class Aligner:
                 feeds[node] = Feed(feed.stream, self.line_of(lives[node]))
                 since_s[node] = lives[node].start_s
                 doubt_s2[node, node] = lives[node].coarse.sigma_s ** 2
-        nodes = [n for n in lives if lives[n] in self._guiding and self._watch.missed[n] < _WIDEN]
+        nodes = [n for n in lives if lives[n] in self._guiding and self._missed[n] < _WIDEN]
         if self._belief and nodes:
             own = [self._belief.lives.index(lives[node]) for node in nodes]
             doubt_s2[np.ix_(nodes, nodes)] = 4 * self._belief.doubt_s2(step.end_s)[np.ix_(own, own)]
         # An untrusted node is not usable, yet must be heard to be trusted again.
         untrusted = np.array([bool(feed and not feed.clock.trusted) for feed in step.feeds])
         usable = step.usable | untrusted[self._geometry.node_of_mic]
-        return self.ears.hear(replace(step, feeds=tuple(feeds), usable=usable), since_s, doubt_s2)
+        return self._ears.hear(replace(step, feeds=tuple(feeds), usable=usable), since_s, doubt_s2)
 
-    def _is_urgent(self, sighting: Sighting) -> bool:
-        """Whether a node has just lost its phase, or a locked one is at odds with a sighting."""
-        history, lives = self.history, self.history.present.values()
-        lately_s = history.sightings[-_N_LATELY:][0].end_s
-        if any(life.start_s > lately_s and not life.locked for life in lives):
-            return True
-        if not any(life.locked for life in lives):
-            return False
-        return any(
-            self._watch.missed[life.node] for life in lives if life.locked
-        ) or not history.fits(sighting, self._tolerance)
+    def _count_missed(self, sighting: Sighting, usable: Bools) -> None:
+        """Count how often in a row a node has not shared a sound that its neighbours heard well."""
+        nodes = self._node_of_array[sighting.arrays]
+        if np.count_nonzero(sighting.clarity > CLEAR) >= 2:
+            working = self._geometry.node_of_mic[usable]
+            self._missed.update(np.intersect1d(nodes[:N_NEAR], working).tolist())
+        for node in nodes[sighting.clarity > FAINT].tolist():
+            del self._missed[node]
 
     def _solve(self) -> tuple[Sounds, list[Solution], Solution, Tally]:
         """The solution under each tolerance, and the likeliest with its tally."""
@@ -180,39 +192,35 @@ class Aligner:
                 proven.append(life)
         return proven
 
+    def _is_heard(self, life: Life) -> bool:
+        return self._missed[life.node] < _GIVE_UP
+
     def _is_vouched_for(self, life: Life, time_s: float) -> bool:
         """Beside a jump, whose moment is never sure, a lock reaches only as far as its sounds."""
         if self._belief is None or life not in self._belief.lives or not life.verified:
             return False
         heard_s = self._belief.heard_s[self._belief.lives.index(life)]
         is_first = life is self.history.life_at(life.node, -math.inf)
-        goes_on = (
-            life.end_s == math.inf and life.locked and self._watch.missed[life.node] < _GIVE_UP
-        )
+        goes_on = life.end_s == math.inf and life.locked and self._is_heard(life)
         return (is_first or time_s > heard_s.min(initial=math.inf) - SPAN_S / 2) and (
             goes_on or time_s < heard_s.max(initial=-math.inf) + SPAN_S / 2
         )
 
-    def _judge(self, tally: Tally, n_fresh: int, wanting: list[Life]) -> Outcome:
-        """What the latest sightings have brought."""
+    def _is_news(self, tally: Tally, n_fresh: int, wanting: list[Life]) -> bool:
+        """Whether the latest sounds have come from a new place, for a node that needs more."""
         known = tally.ends_s[:-n_fresh] > self.history.now_s - _NOVEL_S
         near = distances_m(tally.places_m[-n_fresh:], tally.places_m[:-n_fresh]) < SAME_PLACE_M
-        outcome = Outcome.NOTHING
-        for index, life in enumerate(self.history.lives):
-            linked, agrees = tally.linked[:, index], tally.agrees[:, index]
-            novel = linked[-n_fresh:] & ~(near & known & agrees[:-n_fresh]).any(axis=1)
-            if life.end_s < math.inf or life.loose:
-                continue
-            if (life in wanting or not life.locked) and novel.any():
-                return Outcome.NEWS
-            if self._watch.missed[life.node] or (linked[-1] and not agrees[-1]):
-                outcome = Outcome.DOUBT if life.locked else outcome
-        return outcome
+        novel = tally.linked[-n_fresh:] & ~((near & known) @ tally.agrees[:-n_fresh])
+        needy = [
+            life.end_s == math.inf and not life.loose and (life in wanting or not life.locked)
+            for life in self.history.lives
+        ]
+        return bool(novel[:, needy].any())
 
     def _tell(self, life: Life, line: ClockMap) -> ClockMap:
         """A map as it goes out, with its trust and its epoch."""
-        trusted = not life.loose and life.node not in self._watch.turned
+        trusted = not life.loose and life.node not in self.compass.turned
         before, told = self._told.get(life.node, (life, line))
-        epoch = told.epoch + (life is not before or line.locked != told.locked)
+        epoch = told.epoch + (life is not before or line.coherent != told.coherent)
         self._told[life.node] = life, replace(line, trusted=trusted, epoch=epoch)
         return self._told[life.node][1]

@@ -27,6 +27,13 @@ class ClockMap:
     """False once the node's sound no longer fits its pose: it has been moved or turned."""
     epoch: int = 0
     """Changes when the line jumps, so that what was computed on the old one is dropped."""
+    close: bool = False
+    """Not verified yet, but probably within centimetres of sound; `sigma_s` says how many."""
+
+    @property
+    def coherent(self) -> bool:
+        """Whether it pays to correlate this node with the others that are."""
+        return self.locked or self.close
 
     def sample_at(self, time_s: float) -> float:
         return (time_s - self.origin_s) * self.rate_hz

@@ -20,7 +20,6 @@ _LEAST_SPREAD_M = 0.15
 
 class Bearings:
     def __init__(self, geometry: Geometry) -> None:
-        self._geometry = geometry
         pairs: list[tuple[int, int]] = []
         for array in range(len(geometry.arrays_m)):
             own = list(combinations(np.flatnonzero(geometry.array_of_mic == array), 2))
@@ -30,10 +29,12 @@ class Bearings:
         self._reach = int(width_m / geometry.speed_m_s * RATE_HZ) + 1
         extent_m = np.ptp(geometry.bounds_m, axis=0)[geometry.searched]
         cell_m = (extent_m.prod() / _MOST_POINTS) ** (1 / max(1, len(extent_m)))
-        self._points_m = geometry.cell_centres_m(max(cell_m, _FINEST_M)).reshape(-1, 3)
-        times_s = geometry.travel_time_s(self._points_m)
-        self._table = self.columns(times_s[:, self.first] - times_s[:, self.second])
-        self._table += (2 * self._reach * _FINE + 1) * np.arange(len(pairs))
+        self.points_m = geometry.cell_centres_m(max(cell_m, _FINEST_M)).reshape(-1, 3)
+        times_s = geometry.travel_time_s(self.points_m)
+        self._table = self.columns(times_s.T[self.first] - times_s.T[self.second])
+        self._table += (2 * self._reach * _FINE + 1) * np.arange(len(pairs))[:, None]
+        nodes = np.arange(geometry.n_nodes)[:, None]
+        self._owners = (geometry.node_of_mic[self.first] == nodes).astype(np.float32)
 
     def columns(self, lags_s: Floats) -> Ints:
         """Where each lag lies in the result of `correlate`."""
@@ -46,11 +47,14 @@ class Bearings:
         lags = np.arange(-self._reach - TAPS, self._reach + TAPS + 1)
         return curves[:, lags] @ upsampler(self._reach, _FINE)
 
-    def place(self, correlations: Floats) -> tuple[Floats, Floats]:
-        """The mean ``(3,)`` and the covariance ``(3, 3)`` of where the bearings cross."""
-        steered = correlations.take(self._table).sum(axis=1)
+    def maps(self, correlations: Floats) -> Floats:
+        """``(n_nodes, n_points)``: each node's correlations, steered to every point."""
+        return self._owners @ correlations.take(self._table)
+
+    def place(self, steered: Floats) -> tuple[Floats, Floats]:
+        """The mean ``(3,)`` and the covariance ``(3, 3)`` of where a sum of `maps` peaks."""
         weights = np.exp(_SHARPNESS * (steered - steered.max()))
         weights /= weights.sum()
-        place_m = weights @ self._points_m
-        apart_m = self._points_m - place_m
+        place_m = weights @ self.points_m
+        apart_m = self.points_m - place_m
         return place_m, (apart_m.T * weights) @ apart_m + _LEAST_SPREAD_M**2 * np.eye(3)

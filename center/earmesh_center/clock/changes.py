@@ -17,6 +17,7 @@ _N_DOUBTFUL = 8.0  # sounds, before a low share counts
 _FITS = 0.6
 _MOST_TRIALS = 4
 _CLEARLY = 8.0  # in log likelihood
+_JUMPED = 3.0  # a needless cut costs seconds; a missed one gives wrong fixes
 _AS_GOOD = 4.0
 _JUMP_SIGMA_S = 0.05
 _ROOM_M = 10.0  # a longer jump is neither an echo nor a move
@@ -38,11 +39,11 @@ def find_jumps(history: History, tally: Tally, best: Solution) -> bool:
             trials.append((gain, jump_m, life, cut_s))
     most = max((trial[0] for trial in trials), default=0.0)
     for gain, jump_m, life, cut_s in trials:
-        if most > _CLEARLY and gain > most - _AS_GOOD:
+        if most > _JUMPED and gain > most - _AS_GOOD:
             after = _after(history, life, cut_s)
             after.suspect = abs(jump_m) < _ROOM_M and (life.verified or life.loose)
             history.begin(after)
-    return most > _CLEARLY
+    return most > _JUMPED
 
 
 def find_move(history: History, sounds: Sounds, tally: Tally, best: Solution) -> bool:
@@ -69,8 +70,8 @@ def find_move(history: History, sounds: Sounds, tally: Tally, best: Solution) ->
             if life.loose:
                 changes.append((np.inf, life))
         elif far and not life.loose and gain > _CLEARLY * (1 if life.suspect else 2):
-            if Tally.of(history, sounds, free).share[index] > _FITS:
-                changes.append((gain, life))
+            fits = Tally.of(history, sounds, free).share[index] > _FITS
+            changes += [(gain, life)] if fits else []
     if changes:
         life = max(changes, key=lambda change: change[0])[1]
         life.loose = not life.loose

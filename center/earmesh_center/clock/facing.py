@@ -1,81 +1,123 @@
 """Finds a node that is turned or mirrored, or whose channels are rotated, from bearings alone."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from earmesh_center.clock.bearings import Bearings
-from earmesh_center.clock.solve import turned
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_protocol.arrays import Floats
 
 _YAWS_RAD = np.radians(np.arange(-180, 180, 10))
-_TYPED_RAD = np.radians(25)  # the joint solve copes with less
+_TYPED = np.abs(_YAWS_RAD) < np.radians(25)  # the joint solve copes with less
+_N_RECENT, _N_KEPT = 8, 400  # sounds
+_HEARD = 4.0  # standard deviations of a node's own peaks, and of the others' crossing
+_N_NEAR = 4  # nodes that are judged by one sound
 _SIMPLER = 0.93  # the share of the best score at which a simpler account is preferred
-_WRONG = 0.65  # the share below which the typed layout is rejected
+_WRONG = 0.6  # the share below which the typed layout is rejected
 _WRONG_AT_ONE_PLACE = 0.3  # where an echo may outdo the direct sound
-_VARIED_M = 0.5
-_LEAST_GAIN = 0.7  # standard deviations, for each pair and sound
+_VARIED_M = 0.7
+_LEAST_GAIN = 1.0  # standard deviations, for each pair and sound
+
+
+def turned(levers_m: Floats, yaw_rad: Floats | float) -> Floats:
+    """``(..., 3)`` turned anticlockwise about the vertical.
+
+    >>> turned(np.array([1.0, 0, 2]), np.pi / 2).round(9)
+    array([0., 1., 2.])
+    """
+    flat = (levers_m[..., 0] + 1j * levers_m[..., 1]) * np.exp(1j * yaw_rad)
+    return np.stack([flat.real, flat.imag, np.broadcast_to(levers_m[..., 2], flat.shape)], axis=-1)
 
 
 class Facing(NamedTuple):
-    """A layout that fits a node's sound much better than the typed one."""
+    """A layout of a node's microphones, relative to the typed one."""
 
     yaw_rad: float
     mirrored: bool
     rotation: int
     """Channel ``i`` is the microphone that was typed as ``i + rotation``."""
-    gain: float
-    """By how much it is better, in standard deviations for each pair and sound."""
 
-    def apply(self, mics_m: Floats) -> Floats:
-        centre_m = mics_m.mean(axis=0)
-        return centre_m + turned(
-            _layout(mics_m - centre_m, self.mirrored, self.rotation), self.yaw_rad
-        )
+    def of(self, levers_m: Floats) -> Floats:
+        """The layout ``(n_mics, 3)``, from the typed one about its centre."""
+        levers_m = np.roll(levers_m, -self.rotation, axis=0)
+        return turned(levers_m * [1, -1 if self.mirrored else 1, 1], self.yaw_rad)
 
 
-def better_facing(
-    geometry: Geometry, bearings: Bearings, node: int, correlations: Floats, places_m: Floats
-) -> Facing | None:
-    """The layout that explains a node's own pairs, if the typed one does not.
+_AS_TYPED = Facing(0, False, 0)
 
-    Parameters
-    ----------
-    correlations : (n, n_pairs, n_lags)
-        From `Bearings.correlate`.
-    places_m : (n, 3)
-        Where each of those sounds came from.
-    """
-    mics = geometry.mics_of_node[node]
-    pairs = np.flatnonzero(geometry.node_of_mic[bearings.first] == node)
-    first, second = bearings.first[pairs] - mics.start, bearings.second[pairs] - mics.start
-    curves = correlations[:, pairs]
-    if not curves.any():
-        return None
-    levers_m = geometry.mics_m[mics] - geometry.centres_m[node]
-    sounds = np.arange(len(curves))[:, None, None]
 
-    def scores(mirrored: bool, rotation: int, yaws_rad: Floats) -> Floats:
-        layouts_m = turned(_layout(levers_m, mirrored, rotation), yaws_rad[:, None])
-        ranges_m = distances_m(places_m[:, None] - geometry.centres_m[node], layouts_m)
-        columns = bearings.columns(
-            (ranges_m[..., first] - ranges_m[..., second]) / geometry.speed_m_s
-        )
+class Compass:
+    """Compares each node's bearings with where those of the other nodes cross."""
+
+    def __init__(self, geometry: Geometry, bearings: Bearings) -> None:
+        self.turned: set[int] = set()
+        self.in_doubt = False
+        """The latest sound did not suit the layout of a node that is trusted."""
+        self._geometry, self._bearings = geometry, bearings
+        owners = geometry.node_of_mic[bearings.first]
+        self._pairs = [np.flatnonzero(owners == node) for node in range(geometry.n_nodes)]
+        self._heard: list[deque[tuple[Floats, Floats]]] = [
+            deque(maxlen=_N_KEPT) for _ in self._pairs
+        ]
+
+    def steered(self, correlations: Floats) -> Floats:
+        """Learn from `Bearings.correlate`, and give the sum of the maps of the nodes that fit."""
+        maps = self._bearings.maps(correlations)
+        peaks = maps.max(axis=1) / np.sqrt([max(1, len(pairs)) for pairs in self._pairs])
+        fitting = np.array([node not in self.turned for node in range(len(maps))])
+        total, gains, self.in_doubt = fitting @ maps, {}, False
+        for node in np.argsort(-peaks)[:_N_NEAR].tolist():
+            witnesses = fitting & (peaks > _HEARD) & (np.arange(len(maps)) != node)
+            own = correlations[self._pairs[node]]
+            if witnesses.sum() < 2 or not len(own) or own.max(axis=1).mean() < _HEARD / 2:
+                continue
+            place_m = self._bearings.points_m[(total - fitting[node] * maps[node]).argmax()]
+            self._heard[node].append((own, place_m))
+            typed = self._scores(node, own[None], place_m[None], _AS_TYPED, _YAWS_RAD[_TYPED]).max()
+            self.in_doubt |= fitting[node] and typed < _WRONG_AT_ONE_PLACE * own.max(axis=1).mean()
+            if len(self._heard[node]) >= _N_RECENT:
+                gains[node] = self.better(node, _N_RECENT)[0]
+        self.turned -= {node for node, gain in gains.items() if gain < 0}
+        # A wrong node spoils the crossings by which the others are judged: blame only the worst.
+        if max(gains.values(), default=0) > 0:
+            self.turned.add(max(gains, key=lambda node: gains[node]))
+        return total
+
+    def better(self, node: int, n_sounds: int = _N_KEPT) -> tuple[float, Facing | None]:
+        """The layout that the latest sounds demand, if it is not the typed one, and its gain.
+
+        The gain is negative if the typed layout fits, and 0 if the sounds cannot tell.
+        """
+        heard = list(self._heard[node])[-n_sounds:]
+        if len(heard) < _N_RECENT:
+            return 0.0, None
+        curves, places_m = map(np.array, zip(*heard, strict=True))
+        varied = np.linalg.norm(places_m.std(axis=0)) > _VARIED_M
+        wrong = _WRONG if varied else _WRONG_AT_ONE_PLACE
+        typed = self._scores(node, curves, places_m, _AS_TYPED, _YAWS_RAD[_TYPED]).max()
+        if typed > _WRONG * curves.max(axis=-1).mean():
+            return -1.0, None
+        n_mics = np.count_nonzero(self._geometry.node_of_mic == node)
+        kinds = [_AS_TYPED, Facing(0, True, 0)]
+        kinds += [Facing(0, False, shift) for shift in range(1, n_mics)]
+        table = np.array([self._scores(node, curves, places_m, kind, _YAWS_RAD) for kind in kinds])
+        if typed > wrong * table.max() or table.max() - typed < _LEAST_GAIN:
+            return -float(typed > _SIMPLER * table.max()), None
+        kind = int(np.argmax(table.max(axis=1) >= _SIMPLER * table.max()))
+        yaw_rad = float(_YAWS_RAD[table[kind].argmax()])
+        return float(table.max() - typed), kinds[kind]._replace(yaw_rad=yaw_rad)
+
+    def _scores(
+        self, node: int, curves: Floats, places_m: Floats, kind: Facing, yaws_rad: Floats
+    ) -> Floats:
+        """``(n_yaws,)``: the mean correlation at the lags that each turn of a layout predicts."""
+        geometry, bearings, pairs = self._geometry, self._bearings, self._pairs[node]
+        mics, centre_m = geometry.mics_of_node[node], geometry.centres_m[node]
+        layouts_m = turned(kind.of(geometry.mics_m[mics] - centre_m), yaws_rad[:, None])
+        times_s = distances_m(places_m[:, None] - centre_m, layouts_m) / geometry.speed_m_s
+        first, second = bearings.first[pairs] - mics.start, bearings.second[pairs] - mics.start
+        columns = bearings.columns(times_s[..., first] - times_s[..., second])
+        sounds = np.arange(len(curves))[:, None, None]
         return curves[sounds, np.arange(len(pairs)), columns].mean(axis=(0, 2))
-
-    typed = scores(False, 0, _YAWS_RAD[np.abs(_YAWS_RAD) < _TYPED_RAD]).max()
-    varied = np.linalg.norm(places_m.std(axis=0)) > _VARIED_M
-    wrong = _WRONG if varied else _WRONG_AT_ONE_PLACE
-    if typed > wrong * curves.max(axis=-1).mean():
-        return None
-    kinds = [(False, 0), (True, 0), *((False, shift) for shift in range(1, len(levers_m)))]
-    table = np.array([scores(*kind, _YAWS_RAD) for kind in kinds])
-    if typed > wrong * table.max() or table.max() - typed < _LEAST_GAIN:
-        return None
-    kind = int(np.argmax(table.max(axis=1) >= _SIMPLER * table.max()))
-    return Facing(float(_YAWS_RAD[table[kind].argmax()]), *kinds[kind], float(table.max() - typed))
-
-
-def _layout(levers_m: Floats, mirrored: bool, rotation: int) -> Floats:
-    return np.roll(levers_m, -rotation, axis=0) * [1, -1 if mirrored else 1, 1]

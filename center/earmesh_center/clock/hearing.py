@@ -12,6 +12,7 @@ import numpy as np
 
 from earmesh_center.clock import walking
 from earmesh_center.clock.bearings import Bearings
+from earmesh_center.clock.facing import Compass
 from earmesh_center.clock.frames import Framing, advanced, correlate
 from earmesh_center.clock.peaks import common_peak, peak_near, sharpen
 from earmesh_center.geometry import Geometry, distances_m
@@ -24,6 +25,10 @@ SPAN_S = 4 * BLOCK_S
 """The sound behind one hearing."""
 CLEAR = 8.0
 """The clarity from which a peak is seldom an echo, and never noise."""
+FAINT = 6.5
+"""The clarity below which half of the peaks are wrong."""
+N_NEAR = 4
+"""The arrays that are expected to hear a clear sound."""
 _LINKED = 5.0
 _NOISE, _SHARP = 4.0, 11.0  # the mean clarities between which a walker is looked for
 _WALKING_GAIN = 1.2
@@ -44,7 +49,6 @@ class Sighting:
     clarity: Floats  # (n_near,): each peak's height in standard deviations; 0 if there is none
     counts_s: Floats  # (n_near, most_mics): arrivals, in nominal seconds of the counters, or NaN
     walking: bool
-    within: Floats  # (n_pairs, n_lags), from `Bearings.correlate`
 
 
 def members_of(geometry: Geometry) -> Ints:
@@ -85,7 +89,8 @@ class _Array(NamedTuple):
 
 class Ears:
     def __init__(self, geometry: Geometry) -> None:
-        self.bearings = Bearings(geometry)
+        self._bearings = Bearings(geometry)
+        self.compass = Compass(geometry, self._bearings)
         self._geometry = geometry
         self._members = members_of(geometry)
 
@@ -105,8 +110,8 @@ class Ears:
         for feed, mics, since in zip(step.feeds, geometry.mics_of_node, since_s, strict=True):
             if feed is not None:
                 spectra[mics] = _STILL.spectra(feed, time_s, since) * signs[mics, None, None]
-        within = self.bearings.correlate(spectra)
-        place_m, spread_m2 = self.bearings.place(within)
+        within = self._bearings.correlate(spectra)
+        place_m, spread_m2 = self._bearings.place(self.compass.steered(within))
         live = np.append(spectra.any(axis=(1, 2)), False)[self._members]
         ranges_m = distances_m(place_m, geometry.arrays_m)
         nearest = np.lexsort((ranges_m, ~live.any(axis=1)))[:NEAREST_ARRAYS]
@@ -130,9 +135,9 @@ class Ears:
 
         delays = common_peak(_correlate_pairs(_beams(steered)), doubt)
         peaks = still = _measure(steered, delays[:, None].astype(float), _STILL.ages)
-        if _NOISE < still.clarity[:4].mean() < _SHARP:
+        if _NOISE < still.clarity[:N_NEAR].mean() < _SHARP:
             walker = _follow(arrays[:_N_WALKING], time_s, delays, doubt)
-            if walker.clarity[:4].mean() > _WALKING_GAIN * still.clarity[:4].mean():
+            if walker.clarity[:N_NEAR].mean() > _WALKING_GAIN * still.clarity[:N_NEAR].mean():
                 peaks = walker._replace(clarity=walker.clarity - _SLOPES_COST)
         linked = np.flatnonzero(peaks.clarity > _LINKED)
         if len(linked) < 2:
@@ -145,7 +150,7 @@ class Ears:
             counts = arrays[slot].feed.clock.sample_at(time_s) + arrays[slot].travel
             counts_s[slot, live[heard[slot]]] = (counts + peaks.lags[slot]) / RATE_HZ
         moved = peaks is not still
-        return Sighting(time_s, step.end_s, place_m, nearest, clarity, counts_s, moved, within)
+        return Sighting(time_s, step.end_s, place_m, nearest, clarity, counts_s, moved)
 
 
 def _follow(arrays: list[_Array], time_s: float, smeared: Ints, doubt: Floats) -> _Peaks:

@@ -170,7 +170,7 @@ class History:
         return solve(self.geometry, sounds, prior, tolerance, start, _WARM_M if warm else _COLD_M)
 
     def fits(self, sighting: Sighting, tolerance: Tolerance) -> bool:
-        """Whether the locked lives, as they stand, agree on a sighting. Far cheaper than a solve."""
+        """Whether the locked lives, as they stand, agree on a sighting. Cheaper than a solve."""
         sounds, states = replace(self, sightings=[sighting]).sounds(), self._states()
         locked = np.array([life.locked for life in self.lives])
         sigmas = np.where(locked[:, None] | (np.arange(N_STATES) != OFFSET), _TIED, _COLD_M[0])

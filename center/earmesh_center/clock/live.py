@@ -46,7 +46,7 @@ class LiveClocks:
             self._renew(center_time_ns / 1e9)
             return
         self._aligner.steer(node, line, drift_sigma)
-        if not told.locked:
+        if not told.coherent:
             self._maps[node] = replace(line, trusted=told.trusted, epoch=told.epoch)
 
     def map_of(self, node: int) -> ClockMap | None:
@@ -58,7 +58,7 @@ class LiveClocks:
                 self._pace.hurry()
             self._fixed_s = step.end_s
         if self._pace.is_due(step.end_s, _SOUNDING_S if fixes else _SILENT_S):
-            self._pace.note(step.end_s, self._aligner.listen(step))
+            self._pace.note(step.end_s, self._aligner.listen(step, sounding=bool(fixes)))
             self._renew(step.end_s)
         elif step.end_s > self._renewed_s + _SOUNDING_S:
             self._renew(step.end_s)

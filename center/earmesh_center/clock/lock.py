@@ -9,13 +9,14 @@ from earmesh_center.clock.base import ClockMap
 from earmesh_center.clock.history import History, Life, wander_s
 from earmesh_center.clock.solve import DRIFT, N_STATES, OFFSET, SHIFT, Solution, Sounds
 from earmesh_center.clock.tally import Tally
-from earmesh_protocol.arrays import Floats
+from earmesh_protocol.arrays import Bools, Floats
 
-LOCK_S = 80e-6
-"""The deviation between any two nodes below which they lock."""
-UNLOCK_S = 100e-6
-"""The deviation above which they part again: 0.3 ms is three times as much."""
+# Bounds on the deviation between any two nodes
 _AMPLE_S = 55e-6
+_LOCK_S = 80e-6
+_UNLOCK_S = 100e-6  # a third of the 0.3 ms that a lock promises
+_CLOSE_S = 250e-6
+_EARLY = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,20 +92,35 @@ class Belief:
 
         Those that are locked already may stay so with a larger deviation.
         """
-        group = [index for index, life in enumerate(self.lives) if life in candidates]
-        apart_s2 = self._apart_s2(time_s)
         kept = np.array(
             [life.locked or (life.verified and time_s < self.now_s) for life in self.lives]
         )
-        excess = apart_s2 / (np.where(kept & kept[:, None], UNLOCK_S, LOCK_S) ** 2 + self.floor_s2)
+        limits_s = np.where(kept & kept[:, None], _UNLOCK_S, _LOCK_S)
+        return self._group(time_s, candidates, limits_s, kept)
+
+    def close(self, time_s: float, candidates: list[Life]) -> dict[Life, ClockMap]:
+        """The same for a looser bound. Early errors have long tails, and sigma allows for that."""
+        locked = np.array([life.locked for life in self.lives])
+        return {
+            life: replace(line, sigma_s=_EARLY * line.sigma_s, locked=False, close=True)
+            for life, line in self._group(time_s, candidates, np.array(_CLOSE_S), locked).items()
+        }
+
+    def _group(
+        self, time_s: float, candidates: list[Life], limits_s: Floats, favoured: Bools
+    ) -> dict[Life, ClockMap]:
+        """Leave out the worst candidate until every pair is within its limit."""
+        group = [index for index, life in enumerate(self.lives) if life in candidates]
+        apart_s2 = self._apart_s2(time_s)
+        excess = apart_s2 / (limits_s**2 + self.floor_s2)
+        excess[excess <= 1] = 0
         while len(group) > 1:
             among = np.ix_(group, group)
-            if excess[among].max() <= 1:
+            if not excess[among].any():
                 sigmas_s = np.sqrt(apart_s2[among].sum(axis=1).clip(0) / (2 * len(group) - 2))
                 return {
                     self.lives[index]: replace(self.lines[index], sigma_s=float(sigma_s))
                     for index, sigma_s in zip(group, sigmas_s, strict=True)
                 }
-            blame = (excess[among] * (excess[among] > 1)).sum(axis=1)
-            del group[(blame * np.where(kept[group], 0.1, 1)).argmax()]
+            del group[(excess[among].sum(axis=1) * np.where(favoured[group], 0.1, 1)).argmax()]
         return {}

@@ -6,9 +6,8 @@ from enum import Enum, auto
 from earmesh_protocol.constants import BLOCK_S
 
 _SHORTEST_S = 2 * BLOCK_S
-_PATIENCE = 6  # hearings without news before the pace slackens
+_PATIENCE = 6  # hearings of one kind before the pace slackens
 _GROWTH = 1.25
-_MOST_FOLLOW_UPS = 16
 
 
 class Outcome(Enum):
@@ -18,25 +17,24 @@ class Outcome(Enum):
     NEWS = auto()
     """A sound from a new place, for a node that needs more."""
     DOUBT = auto()
-    """A locked node did not fit."""
+    """A sound that did not bear the lock out."""
 
 
 class Pace:
     def __init__(self) -> None:
         self._last_s = -math.inf
-        self._calm = 0
-        self._doubts = 0
+        self._n_calm = 0  # hearings since the last news
+        self._n_doubts = 0  # in a row
 
     def hurry(self) -> None:
-        self._calm = 0
+        self._n_calm = 0
 
     def is_due(self, time_s: float, longest_s: float) -> bool:
-        interval_s = min(_SHORTEST_S * _GROWTH ** max(0, self._calm - _PATIENCE), longest_s)
-        if 0 < self._doubts <= _MOST_FOLLOW_UPS:
-            interval_s = _SHORTEST_S
+        count = min(self._n_calm, self._n_doubts or math.inf, 100)
+        interval_s = min(_SHORTEST_S * _GROWTH ** max(0, count - _PATIENCE), longest_s)
         return time_s - self._last_s > interval_s - BLOCK_S / 2
 
     def note(self, time_s: float, outcome: Outcome) -> None:
         self._last_s = time_s
-        self._calm = 0 if outcome is Outcome.NEWS else min(self._calm + 1, 100)
-        self._doubts = self._doubts + 1 if outcome is Outcome.DOUBT else 0
+        self._n_calm = 0 if outcome is Outcome.NEWS else self._n_calm + 1
+        self._n_doubts = self._n_doubts + 1 if outcome is Outcome.DOUBT else 0

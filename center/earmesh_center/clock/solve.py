@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from earmesh_center.clock.facing import turned
 from earmesh_center.clock.hearing import members_of
 from earmesh_center.geometry import Geometry
 from earmesh_protocol.arrays import Bools, Floats, Ints
@@ -76,16 +77,6 @@ class Solution:
     residuals_m: Floats  # (n, n_near): positive for a late arrival
     evidence: float
     """Log likelihood of the sounds under this prior and tolerance, by Laplace's approximation."""
-
-
-def turned(levers_m: Floats, yaw_rad: Floats | float) -> Floats:
-    """``(..., 3)`` turned anticlockwise about the vertical.
-
-    >>> turned(np.array([1.0, 0, 2]), np.pi / 2).round(9)
-    array([0., 1., 2.])
-    """
-    flat = (levers_m[..., 0] + 1j * levers_m[..., 1]) * np.exp(1j * yaw_rad)
-    return np.stack([flat.real, flat.imag, np.broadcast_to(levers_m[..., 2], flat.shape)], axis=-1)
 
 
 def solve(

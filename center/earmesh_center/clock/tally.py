@@ -5,13 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from earmesh_center.clock.hearing import CLEAR
+from earmesh_center.clock.hearing import CLEAR, FAINT
 from earmesh_center.clock.history import AGREES, SAME_PLACE_M, History
 from earmesh_center.clock.solve import Solution, Sounds
 from earmesh_center.geometry import distances_m
 from earmesh_protocol.arrays import Bools, Floats
 
-_FAINT = 6.5
 _STALE_M = 0.03  # of wander, at which an old sound has half its say
 
 
@@ -28,7 +27,7 @@ class Tally:
     @classmethod
     def of(cls, history: History, sounds: Sounds, solution: Solution) -> Self:
         fits = np.abs(solution.misfits) < AGREES
-        heard = fits | (sounds.clarity > _FAINT)  # a faint peak that does not fit is just noise
+        heard = fits | (sounds.clarity > FAINT)  # a faint peak that does not fit is just noise
         n_heard, n_fit = heard.sum(axis=1), fits.sum(axis=1)
         n_arrays = len(np.unique(sounds.arrays[heard]))
         spare = history.geometry.searched.sum() + 2
