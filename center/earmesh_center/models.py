@@ -3,8 +3,10 @@
 Models are imported only when they are used, which keeps a short `locate` quick.
 """
 
+import logging
 import math
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 _GOOD_SIGMA_M = 0.05  # the fingerprint cannot halve this
 _STILL_M = 0.05
+
+logger = logging.getLogger(__name__)
 
 
 class Models:
@@ -134,6 +138,9 @@ class Models:
         return merge(sorted(named, key=lambda f: -f.strength), others, n_sources)
 
     def _from_fingerprints(self, beacons: dict[str | None, Fix]) -> list[Fix]:
+        for name, model in self._fingerprints.items():
+            if not model.knows_room:
+                _warn_untaught(name)
         return [
             _with_arrivals(fix, beacons.get(name))
             for name, model in self._fingerprints.items()
@@ -146,8 +153,7 @@ class Models:
         for name, model in self._fingerprints.items():
             beacon = beacons.get(name)
             sigma_m = beacon.sigma_m if beacon else math.inf
-            is_informed = self._site.room is not None or model.taught
-            if is_informed and not self._can_time and sigma_m > _GOOD_SIGMA_M:
+            if model.knows_room and not self._can_time and sigma_m > _GOOD_SIGMA_M:
                 surer = [fix for fix in model.locate() if fix.sigma_m < min(sigma_m / 2, 0.25)]
                 fixes += [_with_arrivals(fix, beacon) for fix in surer]
         return fixes
@@ -170,6 +176,15 @@ class Models:
         if len(self._still) >= (self._options.window_steps or 1):
             self._fingerprints[str(fix.name)].teach(fix.position_m)
             self._still = []
+
+
+@cache  # once, not for every window
+def _warn_untaught(name: str) -> None:
+    logger.warning(
+        "reference %s: the site has no room and nothing has been learned, so the fingerprint "
+        "model cannot place it yet; add room to the site, or use --model auto",
+        name,
+    )
 
 
 def _with_arrivals(fix: Fix, beacon: Fix | None) -> Fix:

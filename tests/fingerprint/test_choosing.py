@@ -3,7 +3,7 @@ import pytest
 
 from earmesh_center import state
 from earmesh_center.fingerprint import model
-from earmesh_protocol.site import Area
+from earmesh_protocol.site import Area, Room
 from earmesh_sim import signals
 from fingerprint import rig
 from fingerprint.rig import PLACE_M, ROOMLESS, SITE, error_m, heard, sources
@@ -87,6 +87,16 @@ def test_a_known_point_teaches_all_but_a_dead_microphone():
     assert pipeline.models.teach(np.array(PLACE_M)) == ["voice"]
     (local,) = (a for name, a in pipeline.models.state().items() if name.endswith("/local"))
     assert np.flatnonzero(~local.any(axis=(0, 1, 3))).tolist() == [4]
+
+
+def test_lessons_discredit_the_pattern_of_a_wrong_room_only():
+    shares = []
+    for room in SITE.room, Room(size=(4.7, 3.9, 2.4), rt60=0.25):
+        learned = {}
+        for place_m in PLACE_M, (2.2, 1.6, 1.4), (2.4, 1.0, 1.4):
+            learned = learned_from(heard(place_m), learned, DESK.model_copy(update={"room": room}))
+        shares += [a[0] / a[1] for name, a in learned.items() if name.endswith("/agreement")]
+    assert shares[0] > 0.75 > 0.45 > shares[1]
 
 
 def test_many_lessons_leave_a_right_dictionary_right():

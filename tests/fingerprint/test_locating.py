@@ -69,6 +69,16 @@ def test_a_take_may_begin_within_a_signal_that_repeats():
     assert error_m(sources(audio)[0]) < 0.05
 
 
+def test_a_reference_may_hold_digital_silence():
+    gapped = np.concatenate(
+        [np.zeros(9000), REFERENCE[:20_000], np.zeros(12_000), REFERENCE[20_000:]]
+    )
+    found = sources(
+        heard(signal=gapped), with_area(x=(2, 3.5), y=(0.5, 2)), references={"a": gapped}
+    )
+    assert error_m(found[0]) < 0.05
+
+
 def test_rumbling_noise_and_a_dead_microphone_do_no_harm():
     audio = heard(snr_db=40)
     rumble = lfilter([1], [1, -0.9], np.random.default_rng(0).standard_normal(audio.shape), axis=0)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 
+import earmesh
 from earmesh_bench import accuracy, takes
 from earmesh_bench.cases import Errors
 from earmesh_bench.papers import setups
@@ -15,6 +16,7 @@ from earmesh_center.solvers import SOLVERS, Dictionary, Problem, Solver
 from earmesh_center.solvers.equations import Numbers
 from earmesh_center.solvers.problem import solver
 from earmesh_protocol.arrays import Bools, Floats
+from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Room, Site
 
 _PLANTED_ROWS, _PLANTED_BLOCKS, _PLANTED_SIZE, _PLANTED_USED = 60, 80, 3, 6
@@ -61,7 +63,9 @@ def run(speech: list[Floats], trials: int) -> None:
         "no room": None,
     }
     for name, room in rooms.items():
-        print(f"  feature, {name:24}{_errors(setups.with_room(site, room), cases, feature)}")
+        told = setups.with_room(site, room)
+        print(f"  feature, {name:24}{_errors(told, cases, feature)}")
+        print(f"    {_windows(told, cases)}", flush=True)
     roomless, sketch = setups.with_room(site, None), replace(feature, model="timing")
     print(f"  sketch, {'no room':25}{_errors(roomless, cases, sketch)}")
     print(f"  sketch, {'no room or reference':25}{_errors(roomless, cases, sketch, known=False)}")
@@ -91,6 +95,26 @@ def _errors(site: Site, cases: list[setups.Trial], options: Options, known: bool
         told = replace(options, references={"clip": trial.reference} if known else {})
         errors_m.append(setups.error_m(setups.locate_m(site, trial, told), trial))
     return Errors.of(errors_m)
+
+
+def _windows(site: Site, cases: list[setups.Trial]) -> str:
+    """What the fingerprint model reports with the default window, when not told the count."""
+    fixes = []
+    for trial in cases:
+        options = Options(references={"clip": trial.reference}, model="fingerprint")
+        for location in earmesh.locate(site, trial.audio, RATE_HZ, options):
+            fixes += [
+                (setups.error_m(accuracy.places_of([s])[0], trial), s.sigma)
+                for s in location.sources
+            ]
+    if not fixes:
+        return "default window: no fix"
+    errors_m, sigmas_m = np.transpose(fixes)
+    inside = np.mean(errors_m <= accuracy.R95[2] * sigmas_m)
+    return (
+        f"default window: {len(fixes) / len(cases):.1f} fixes a take, "
+        f"median {np.median(errors_m):.3f} m, {inside:.0%} within the 95% region"
+    )
 
 
 def _planted(rng: np.random.Generator) -> tuple[Problem, Bools]:

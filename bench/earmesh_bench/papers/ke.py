@@ -30,6 +30,8 @@ class Score:
     errors: Errors
     cpu_s: float
     """The median for one take, from audio to position, once the dictionary is built."""
+    slowest_s: float
+    """For the fingerprint model, a take that had to build the dictionary."""
 
 
 Scores = dict[str, Score]
@@ -47,7 +49,10 @@ def measure(site: Site, references: list[Floats], snr_db: float, count: int) -> 
                 started_s = time.process_time()
                 errors_m[name].append(setups.error_m(locate_m(trial), trial))
                 cpu_s[name].append(time.process_time() - started_s)
-    return {n: Score(Errors.of(errors_m[n]), float(np.median(cpu_s[n]))) for n in errors_m}
+    return {
+        n: Score(Errors.of(errors_m[n]), float(np.median(cpu_s[n])), max(cpu_s[n]))
+        for n in errors_m
+    }
 
 
 def run(speech: list[Floats], out: Path, trials: int) -> None:
@@ -89,13 +94,11 @@ def _methods(site: Site, reference: Floats) -> dict[str, Callable[[Trial], Float
 
 def _table(title: str, trials: int, scores: Scores) -> None:
     print(f"\nKe et al., {title}, 10 dB, {trials} trials")
-    print(f"{'':22}{'mean':>9}{'RMSE':>9}{'failures':>10}{'no fix':>8}{'CPU':>9}")
+    print(f"{'':22}{'mean':>9}{'RMSE':>9}{'failures':>10}{'no fix':>8}{'CPU':>9}{'slowest':>9}")
     for name, score in scores.items():
-        e = score.errors
+        e, times = score.errors, f"{score.cpu_s:7.3f} s{score.slowest_s:7.3f} s"
         lengths = f"{e.mean_m:7.3f} m{e.rmse_m:7.3f} m"
-        print(
-            f"{name:22}{lengths}{e.failures:10.0%}{e.missing:8.0%}{score.cpu_s:7.3f} s", flush=True
-        )
+        print(f"{name:22}{lengths}{e.failures:10.0%}{e.missing:8.0%}{times}", flush=True)
 
 
 def _curves(label: str, trials: int, scores: dict[float, Scores]) -> Figure:

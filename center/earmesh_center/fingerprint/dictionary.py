@@ -1,6 +1,8 @@
 """The dictionary H = Φ + Γ of equation 6: the modelled atoms, and what was learned beyond them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -20,10 +22,12 @@ _PRIORS = np.array([0.05, 0.05, 1.0, 10.0])
 """How hard a run's shift, noise level, noise colour and offset are held, in frames' worth."""
 _LONGEST_MOVE = np.array([1.0, 0.8, 0.4])
 
-_REACH = 1.2  # of a lesson, in grid spacings
-_REACH_ROWS = 1.3
+_REACH, _REACH_ROWS = 1.2, 1.3  # of a lesson, in grid spacings and in rows
+_USUAL_MISFIT, _LEAST_SURPRISE = 1.2, 0.05  # over chance; in lessons
 _LOCAL_PRIOR, _LOCAL_MEMORY = 0.4, 8.0  # in lessons
 _SHARED_PRIOR, _SHARED_MEMORY = 3.0, 300.0
+_AGREEMENT_PRIOR, _AGREEMENT_KEPT = 5.0, 0.998  # in squared contrast; the share kept a lesson
+_CREDIBLE = (0.45, 0.75)  # the share of Φ that lessons bear out, to keep none and all of it
 
 
 class Correction:
@@ -45,36 +49,40 @@ class Correction:
 
 
 class Dictionary:
+    """Γ has a part for each point, one that all points share, and one for the nodes' gains."""
+
     def __init__(self, atoms: Atoms, grid: Grid) -> None:
         self.atoms, self.grid = atoms, grid
         self._shared = Correction((*atoms.peak.shape[:2], 1), _SHARED_PRIOR, _SHARED_MEMORY)
         self._local = Correction(atoms.peak.shape, _LOCAL_PRIOR, _LOCAL_MEMORY)
         self._gain = Correction(atoms.gain.shape, _LOCAL_PRIOR, _LOCAL_MEMORY)
         self._taught = np.zeros(len(grid.points_m), bool)
+        self._agreement = np.full(2, _AGREEMENT_PRIOR)  # of Φ with the lessons, and with itself
 
     @property
     def gain(self) -> Floats:
         """``(n_nodes, n_points)``: the log of how loud each node hears each point."""
         return self.atoms.gain + self._gain.offsets
 
+    @property
+    def _credit(self) -> float:
+        """How much of Φ's pattern is kept. A wrong room's is finer than Γ could undo."""
+        return float(np.interp(self._agreement[0] / self._agreement[1], _CREDIBLE, (0, 1)))
+
+    @cached_property
+    def _typical(self) -> list[Floats]:
+        """The peak and mean of an atom with no place, each ``(n_rows, n_mics, 1)``."""
+        tables = self.atoms.peak, self.atoms.mean
+        return [np.exp(np.log(t[..., ::7] + 1e-6).mean(axis=-1, keepdims=True)) for t in tables]
+
     def expect(self, sighting: Sighting, points: Ints | slice = _EVERY_POINT) -> Floats:
         """``(n, n_points)``: the contrasts that a source at each point would have given."""
-        rows = np.clip(sighting.rows, 0, len(self.atoms.peak) - 1.001)
-        whole = rows.astype(int)
-        share = (rows - whole).astype(np.float32)[:, None]
-
-        def read(table: Floats, points: Ints | slice) -> Floats:
-            row, mic = whole, sighting.mics
-            if not isinstance(points, slice):
-                row, mic = row[:, None], mic[:, None]
-            early = table[row, mic, points]
-            return early + share * (table[row + 1, mic, points] - early)
-
-        noise = sighting.noise[sighting.runs, None]
-        expected = contrast(read(self.atoms.peak, points), read(self.atoms.mean, points), noise)
+        expected = _contrasts((self.atoms.peak, self.atoms.mean), sighting, points)
         if self._taught.any():
-            expected += read(self._local.offsets, points)
-            expected += read(self._shared.offsets, _EVERY_POINT)
+            if (credit := self._credit) < 1:
+                expected = credit * expected + (1 - credit) * _contrasts(self._typical, sighting)
+            expected += _read(self._local.offsets, sighting, points)
+            expected += _read(self._shared.offsets, sighting)
         return expected
 
     def linearise(self, sighting: Sighting, points: Ints, code: Floats) -> tuple[Floats, ...]:
@@ -124,14 +132,22 @@ class Dictionary:
         near = np.flatnonzero(spacings < 2.5 * _REACH)
         closeness = np.exp(-0.5 * (spacings[near] / _REACH) ** 2)
         self._taught[near] = True
+
         # Where the atoms are right already, the residual is chance, and would only blur them.
         weights, residual, _ = self.linearise(sighting, patch.points, blend)
         misfit = residual @ residual / (weights @ weights)
-        surprise = np.clip(misfit / CHANCE_MISFIT - 1.2, 0.05, 1)
+        surprise = np.clip(misfit / CHANCE_MISFIT - _USUAL_MISFIT, _LEAST_SURPRISE, 1)
         closeness *= surprise
+
+        typical = _contrasts(self._typical, sighting)[:, 0]
+        modelled = _contrasts((self.atoms.peak, self.atoms.mean), sighting, patch.points) @ blend
+        departures = weights * np.array([sighting.contrast - typical, modelled - typical])
+        self._agreement = _AGREEMENT_KEPT * self._agreement + departures @ departures[1]
+
         nodes, runs = sighting.best_runs()
         quieter = sighting.noise[runs, 0] + self.gain[nodes[:, None], patch.points] @ blend
         self._gain.update((nodes[:, None], near), closeness, quieter.mean() - quieter[:, None])
+
         for run in range(len(sighting.nodes)):  # one at a time, as repeats share their rows
             part = sighting.run(run)
             rows = np.floor(part.rows).astype(int)[:, None] + np.arange(ROWS_PER_FRAME) - 1
@@ -156,6 +172,7 @@ class Dictionary:
             "taught": self._taught.copy(),
             "local": np.array(local, np.float16),
             "shared": np.array([self._shared.offsets, self._shared.weights]),
+            "agreement": self._agreement.copy(),
             "gain": np.array([self._gain.offsets, self._gain.weights]),
         }
 
@@ -167,10 +184,29 @@ class Dictionary:
             "taught": self._taught.shape,
             "local": (2, *rows_and_mics, taught.sum()),
             "shared": (2, *rows_and_mics, 1),
+            "agreement": (2,),
             "gain": (2, *self.atoms.gain.shape),
         }:
             raise DamagedError("the learned fingerprints do not fit this site and reference")
-        self._taught = taught.copy()
+        self._taught, self._agreement = taught.copy(), state["agreement"].copy()
         self._local.offsets[..., taught], self._local.weights[..., taught] = state["local"]
         self._shared.offsets[:], self._shared.weights[:] = state["shared"]
         self._gain.offsets[:], self._gain.weights[:] = state["gain"]
+
+
+def _read(table: Floats, sighting: Sighting, points: Ints | slice = _EVERY_POINT) -> Floats:
+    """``(n, n_points)`` from a table of the atoms' shape, interpolated between its rows."""
+    rows = sighting.rows.clip(0, len(table) - 1.001)
+    whole, mics = rows.astype(int), sighting.mics
+    share = (rows - whole).astype(np.float32)[:, None]
+    if not isinstance(points, slice):
+        whole, mics = whole[:, None], mics[:, None]
+    early = table[whole, mics, points]
+    return early + share * (table[whole + 1, mics, points] - early)
+
+
+def _contrasts(
+    tables: Sequence[Floats], sighting: Sighting, points: Ints | slice = _EVERY_POINT
+) -> Floats:
+    peak, mean = (_read(table, sighting, points) for table in tables)
+    return contrast(peak, mean, sighting.noise[sighting.runs, None])

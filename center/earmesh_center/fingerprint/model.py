@@ -29,6 +29,7 @@ _MAX_SPLIT_VALUES = 16_000_000
 _CONTEXT_STEPS = 16  # before the window: they help to find the place in the reference
 _MIN_LOW_FRAMES = 8
 _LARGEST_SIGMA_M = 0.5
+_GUESS_M = 1.0
 _FRAME_S = FRAME_SAMPLES / RATE_HZ
 
 
@@ -49,7 +50,12 @@ class FingerprintModel:
         self._pending: deque[Floats] = deque(maxlen=self._kept_steps)
         self._cursors = [-math.inf] * geometry.n_nodes
         self._end_s = math.inf
-        self.taught = False
+        self._taught = False
+
+    @property
+    def knows_room(self) -> bool:
+        """Without a room or lessons the atoms are a guess, which gives little but loudness."""
+        return self._site.room is not None or self._taught
 
     def refusal(self) -> str | None:
         """Why this site and reference cannot be used, if they cannot."""
@@ -91,9 +97,10 @@ class FingerprintModel:
         if sighting is None or not self._grid.allowed.any():
             return []
         found = match(self.dictionary, sighting, SOLVERS[self._options.solver])
+        guess_m2 = np.diag(self._geometry.searched) * (0 if self.knows_room else _GUESS_M**2)
         fix = Fix(
             position_m=found.position_m,
-            covariance_m2=found.covariance_m2,
+            covariance_m2=found.covariance_m2 + guess_m2,
             strength=found.strength,
             time_s=self._end_s - (float(sighting.ages.mean()) + 0.5) * _FRAME_S,
             duration_s=len(np.unique(sighting.ages)) * _FRAME_S,
@@ -109,18 +116,18 @@ class FingerprintModel:
         sighting = self._sighting() if outside_m < self._grid.spacing_m / 2 else None
         if sighting is not None:
             self.dictionary.learn(sighting, np.clip(position_m, low_m, high_m))
-            self.taught = True
+            self._taught = True
         return sighting is not None
 
     def state(self) -> State:
-        return self.dictionary.state() if self.taught else {}
+        return self.dictionary.state() if self._taught else {}
 
     def restore(self, state: State) -> None:
         """Take up what `state` gave, if anything, and load the atoms now rather than mid-run."""
         dictionary = self.dictionary
         if state:
             dictionary.restore(state)
-            self.taught = True
+            self._taught = True
 
     @cached_property
     def dictionary(self) -> Dictionary:
