@@ -7,7 +7,7 @@ import pytest
 from scipy import linalg, optimize, signal
 
 from earmesh_center.solvers import SOLVERS, Dictionary, Problem, Stack, average_ar
-from earmesh_center.solvers.ibal0 import count_slope, smoothed_count
+from earmesh_center.solvers.ibal0 import MIX, count_slope
 
 
 def noisy_problem(seed, shape=(20, 30), n_used=3, noise=0.03):
@@ -35,6 +35,11 @@ def test_the_l0_solvers_match_an_exhaustive_search(name, seed):
     )
     weights = SOLVERS[name](Problem(Dictionary(atoms, data), fit_weight=30)).weights
     assert weights == pytest.approx(best, abs=1e-9)
+
+
+def smoothed_count(square, sigma):
+    rational = 1 - sigma**2 / (square + sigma**2)
+    return MIX * rational + (1 - MIX) * (1 - np.exp(-square / (MIX * sigma**2)))
 
 
 def test_the_slope_is_the_derivative_of_equation_16():

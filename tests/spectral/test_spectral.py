@@ -2,11 +2,13 @@
 
 import json
 import logging
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
+import soxr
 from click.testing import CliRunner
 
 import earmesh
@@ -23,7 +25,7 @@ from earmesh_center.spectral import frames
 from earmesh_center.spectral.recovery import SPEECH_AR, harmonic_groups, speech_ar
 from earmesh_node.frontend import Frontend
 from earmesh_protocol.errors import InputError
-from earmesh_protocol.site import Box, Room
+from earmesh_protocol.site import Area, Box, Node, Room, Site
 from earmesh_sim import acoustics, signals
 
 SITE = asaei.cube_site("ad hoc", np.random.default_rng(3))
@@ -182,6 +184,11 @@ def test_a_site_that_cannot_be_served_is_refused_with_advice(audio, site, cause)
         earmesh.locate(site, audio, 16_000, WHOLE)
 
 
+def test_ar_structure_is_refused_for_a_solver_without_a_prior(audio):
+    with pytest.raises(InputError, match="needs --solver l1l2 or bsbl"):
+        earmesh.locate(SITE, audio, 16_000, replace(WHOLE, structure="ar"))
+
+
 def test_frames_give_the_sound_back(audio):
     restored = frames.synthesise(frames.analyse(audio))
     assert restored[2048:-2048] == pytest.approx(audio[2048 : len(restored) - 2048], abs=1e-6)
@@ -232,6 +239,29 @@ def test_ten_real_talkers_are_put_in_their_cells(speech, condition, least):
         talkers_m, audio = asaei.mixture(site, asaei.voices_of(speech, 10, rng), condition, rng)
         shares.append(asaei.right_cells(asaei.locate(site, audio, 10, asaei.HEADLINE), talkers_m))
     assert np.mean(shares) >= least
+
+
+@pytest.mark.data
+def test_a_measured_room_that_is_no_plain_box_gives_no_confident_wrong_place(
+    data_dir, speech, caplog
+):
+    facts = json.loads((data_dir / "dechorate/geometry.json").read_text())
+    room = Room(size=facts["room_size"], rt60=0.2)
+    for take, clip in zip((f for f in facts["files"] if "dry" in f["file"]), speech, strict=False):
+        ends = {name: channels[::4] for name, channels in take["nodes"].items()}
+        site = Site(
+            room=room,
+            area=Area(x=(0, room.size[0]), y=(0, room.size[1]), z=take["source"][2]),
+            speed_of_sound=facts["speed_of_sound"],
+            nodes=[Node(name=name, mics=[take["mics"][c] for c in ends[name]]) for name in ends],
+        )
+        responses, rate_hz = soundfile.read(data_dir / "dechorate" / take["file"])
+        responses = soxr.resample(responses[:, np.concatenate([*ends.values()])], rate_hz, 16_000)
+        audio = acoustics.reverberate(clip[16_000:48_000], responses)
+        (location,) = earmesh.locate(site, audio * 0.03 / audio.std(), 16_000, WHOLE)
+        sure = [source for source in location.sources if not source.ambiguous]
+        assert all(math.dist((s.x, s.y, s.z), take["source"]) < 0.2 for s in sure)
+    assert "do not fit the site's room" in caplog.text
 
 
 @pytest.mark.data

@@ -20,18 +20,11 @@ _NOTHING_LEFT = 0.15
 """If no other block could gain this much, the strongest alone is the answer."""
 
 
-def smoothed_count(block_power: Floats, sigma: float) -> Floats:
-    """Equation 16, of a block's squared norm: 0 for an empty block, near 1 for one in use.
-
-    >>> smoothed_count(np.array([0.0, 1.0]), 0.01).round(3)
-    array([0., 1.])
-    """
-    ratio = block_power / sigma**2
-    return MIX * ratio / (ratio + 1) + (1 - MIX) * (1 - np.exp(-ratio / MIX))
-
-
 def count_slope(block_power: Floats, sigma: float) -> Floats:
-    """The derivative of `smoothed_count` with respect to the squared norm."""
+    """The derivative of equation 16 with respect to a block's squared norm ``p``.
+
+    That smoothed count is ``λ p / (p + σ²) + (1 - λ) (1 - exp(-p / (λ σ²)))``.
+    """
     square = sigma * sigma
     gaussian = np.exp(block_power * (-1 / (MIX * square))) * ((1 - MIX) / (MIX * square))
     return gaussian + (MIX * square) / np.square(block_power + square)

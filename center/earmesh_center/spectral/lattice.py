@@ -9,12 +9,12 @@ import numpy as np
 from earmesh_center.geometry import Geometry
 from earmesh_center.images import ImageModel
 from earmesh_center.spectral.frames import BIN_HZ, FRAME
-from earmesh_center.spectral.recovery import BLOCK_BINS
+from earmesh_center.spectral.recovery import BLOCK_BINS, SOLVER_BYTES, group_bytes
 from earmesh_protocol.arrays import Complexes, Floats, Ints
 from earmesh_protocol.errors import InputError
 from earmesh_protocol.site import Site
 
-MAX_BYTES = 700 << 20
+MAX_BYTES = 750 << 20
 """For the model's arrays; with the libraries, the process stays under 1 GB."""
 SCAN_FRAMES = 8
 LOWEST_HZ = 100.0
@@ -70,7 +70,7 @@ def lattice_of(site: Site) -> Lattice:
     bins = _bins(site, _SOLVE_WAVELENGTHS * site.speed_m_s / step_m)
     scanned = _bins(site, _SCAN_WAVELENGTHS * site.speed_m_s / step_m)
     n_points, n_scanned = int(shape.prod()), scanned.stop - scanned.start
-    _check_memory(n_points, n_scanned, bins.stop - bins.start, n_mics)
+    _check_memory(n_points, n_scanned, n_mics)
     spacing_m = (high_m - low_m) / shape
     points_m = low_m + (np.moveaxis(np.indices(tuple(shape)), 0, -1) + 0.5) * spacing_m
     atoms = np.empty((n_scanned, n_mics, n_points), np.complex64)
@@ -94,9 +94,9 @@ def _bins(site: Site, top_hz: float) -> slice:
     return slice(first, first + n_blocks * BLOCK_BINS)
 
 
-def _check_memory(n_points: int, n_scanned: int, n_bins: int, n_mics: int) -> None:
+def _check_memory(n_points: int, n_scanned: int, n_mics: int) -> None:
     scan_bytes = n_points * n_scanned * (8 * n_mics + 4 * (SCAN_FRAMES + 1))
-    solver_bytes = n_bins * SCAN_FRAMES * n_mics * (2500 + 60 * n_mics)
+    solver_bytes = max(SOLVER_BYTES, group_bytes(SCAN_FRAMES, n_mics, is_ar=True))
     if (needed := scan_bytes + solver_bytes) > MAX_BYTES:
         raise InputError(
             f"the spectral model would need {needed >> 20:,} MB for {n_points:,} points and"

@@ -12,15 +12,18 @@ from earmesh_center.options import MAX_SOURCES, Options
 from earmesh_center.spectral import frames
 from earmesh_center.spectral.evidence import Evidence, Talker, talkers
 from earmesh_center.spectral.lattice import SCAN_FRAMES, greens, lattice_of
-from earmesh_center.spectral.recovery import vote
+from earmesh_center.spectral.recovery import AR_SOLVERS, vote
 from earmesh_center.spectral.scan import Scan, peaks_m
 from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.constants import BLOCK_S
+from earmesh_protocol.errors import InputError
 from earmesh_protocol.site import Site
 
 _SCAN_STEPS = SCAN_FRAMES // frames.FRAMES_A_STEP
 _PEAKS, _SPARE_PEAKS, _CELLS = 16, 4, 36
 _SAME_ATOM_M = 0.025
+_LEAST_CELL_M = 0.25  # the centres of smaller cells would only crowd around the scan's peaks
+_APART_CELLS, _APART_M = 0.66, (0.2, 0.33)  # nearer to a stronger talker lie its side lobes
 _NEAR_M, _NEAR_SIGMA_M = 0.2, 0.025
 """Beside a microphone, that one outweighs the others, and atoms change little with the place."""
 
@@ -34,12 +37,14 @@ class SpectralModel:
     """
 
     def __init__(self, site: Site, geometry: Geometry, options: Options) -> None:
+        if options.structure == "ar" and options.solver not in AR_SOLVERS:
+            raise InputError(f"--structure ar needs --solver {' or '.join(AR_SOLVERS)}")
         self._geometry, self._options = geometry, options
         self._lattice = lattice_of(site)
-        self._cells_m = geometry.cell_centres_m(site.area.cell).reshape(-1, 3)
-        self._apart_m = float(np.clip(0.66 * site.area.cell, 0.2, 0.33))
+        self._cells_m = geometry.cell_centres_m(max(site.area.cell, _LEAST_CELL_M)).reshape(-1, 3)
+        self._apart_m = float(np.clip(_APART_CELLS * site.area.cell, *_APART_M))
         self._names = [node.name for node in site.nodes]
-        self._warned: set[int] = set()
+        self._warned: set[str] = set()
         self._scan: Scan | None = None
         self._pending: list[tuple[float, Complexes]] = []
         self._evidence: deque[tuple[float, Evidence]] = deque()
@@ -48,7 +53,11 @@ class SpectralModel:
         self._clock_sigma_s = 0.0
 
     def push(self, step: Step) -> None:
-        self._warn_of_payloads(step)
+        for name, feed in zip(self._names, step.feeds, strict=True):
+            if feed and not feed.stream.audio:
+                self._warn_once(
+                    f"node {name!r} is left out: --model spectral needs its --payload full"
+                )
         mics = frames.mics_in_phase(step, self._geometry)
         is_next = step.end_s - self._end_s < 1.5 * BLOCK_S
         if self._scan is None or not is_next or (mics != self._scan.mics).any():
@@ -79,10 +88,16 @@ class SpectralModel:
                 self._evidence.popleft()
         if not self._evidence:
             return []
-        count = self._options.n_sources
+        count, duration_s = self._options.n_sources, n_steps * BLOCK_S
+        found = talkers(self._joined(), self._apart_m, duration_s)
+        if any(talker.is_heard and math.isinf(talker.sigma_m) for talker in found):
+            self._warn_once(
+                "the echoes do not fit the site's room, so sources are marked ambiguous: check"
+                " the room's size and the microphones' places, or use --model timing"
+            )
         return [
-            self._fix(talker, n_steps * BLOCK_S)
-            for talker in talkers(self._joined(), self._apart_m, n_steps * BLOCK_S)
+            self._fix(talker, duration_s)
+            for talker in found
             if (count or talker.is_heard) and not self._geometry.is_excluded(talker.position_m)
         ][: count or MAX_SOURCES]
 
@@ -141,11 +156,7 @@ class SpectralModel:
         evidence = Evidence.join(part for _, part in self._evidence)
         return evidence.merged(self._lattice.index_of(evidence.places_m))
 
-    def _warn_of_payloads(self, step: Step) -> None:
-        for node, feed in enumerate(step.feeds):
-            if feed and not feed.stream.audio and node not in self._warned:
-                self._warned.add(node)
-                logger.warning(
-                    "node %r is left out: the spectral model needs it to run with --payload full",
-                    self._names[node],
-                )
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)

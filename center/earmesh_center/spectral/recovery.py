@@ -14,17 +14,21 @@ BLOCK_BINS = 16
 SPEECH_AR = 0.48
 """What `speech_ar` gives for read English speech; the paper found 0.45."""
 _INDEPENDENT_BINS, _CHANCE_DEVIATIONS = 8, 4.0
+_RIVAL_RANK = 3  # the best two may be a peak and its cell's centre
 _HARMONICS = np.arange(2, 10)
 _PITCHES_HZ = np.geomspace(70, 320, 300)
-_NOISE: dict[SolverName, float] = {"bsbl": 0.28, "l1l2": 0.5}
+SOLVER_BYTES = 128 << 20
+"""Groups are solved in batches that take about this much memory."""
+AR_SOLVERS: tuple[SolverName, ...] = ("l1l2", "bsbl")
+_NOISE: dict[SolverName, float] = {"l1l2": 0.5, "bsbl": 0.28}
+"""Mostly the error of the room's model, so it does not depend on the noise in the sound."""
 _MAX_STEPS: dict[SolverName, int] = {"ibal0": 2, "bomp": 1, "iht": 8, "l1l2": 20, "bsbl": 7}
-_FIT_WEIGHT: dict[SolverName, float] = {
-    "ibal0": 20,
-    "bomp": 20,
-    "iht": 20,
-    "l1l2": 1e3,
-    "bsbl": 1e3,
-}
+"""Votes settle long before the weights do."""
+
+
+def group_bytes(n_frames: int, n_mics: int, *, is_ar: bool) -> int:
+    """The most memory that a solver takes for one group: BSBL's atoms and covariances."""
+    return BLOCK_BINS * n_frames * n_mics * (2500 + 60 * n_mics * (BLOCK_BINS if is_ar else 1))
 
 
 def recover(
@@ -41,15 +45,21 @@ def recover(
     -------
     (n_groups, n_bins, n_frames, n_atoms)
     """
-    problem = Problem(
-        Stack(atoms, spectra),
-        fit_weight=_FIT_WEIGHT[solver],
-        sparsity=None if solver in _NOISE else max(1, atoms.shape[-2] // 2),
-        noise=_NOISE.get(solver),
-        ar_coefficient=ar_coefficient,
-        max_steps=_MAX_STEPS[solver],
+    is_greedy = solver not in _NOISE
+    n_frames, n_mics = spectra.shape[2:]
+    batch = max(1, SOLVER_BYTES // group_bytes(n_frames, n_mics, is_ar=bool(ar_coefficient)))
+    problems = (
+        Problem(
+            Stack(atoms[first : first + batch], spectra[first : first + batch]),
+            fit_weight=20 if is_greedy else 1000,
+            sparsity=max(1, n_mics // 2) if is_greedy else None,
+            noise=_NOISE.get(solver),
+            ar_coefficient=ar_coefficient,
+            max_steps=_MAX_STEPS[solver],
+        )
+        for first in range(0, len(atoms), batch)
     )
-    return SOLVERS[solver](problem).weights
+    return np.concatenate([SOLVERS[solver](problem).weights for problem in problems])
 
 
 def in_blocks(values: Complexes) -> Complexes:
@@ -93,8 +103,10 @@ def vote(
     shares = heard / (heard.sum(axis=-1, keepdims=True) + 1e-30)
     scales = gains * power(spectra).sum(axis=-1, keepdims=True) + 1e-30
     matches = (power(spectra.conj() @ atoms) / scales).mean(axis=1)
+    # Sound that fits no atom, but reaches one array most, matches many places about equally.
+    rival = np.sort(matches, axis=-1)[..., -_RIVAL_RANK:][..., :1]
     chance = _chance_match(n_mics)
-    clarity = np.maximum(matches - chance, 0) / (1 - chance)
+    clarity = np.maximum(matches - np.maximum(rival, chance), 0) / (1 - chance)
     scores, wins = (
         votes.reshape(-1, n_frames, votes.shape[-1]).sum(axis=0)
         for votes in (shares**1.5, shares * clarity)
