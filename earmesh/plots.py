@@ -25,7 +25,8 @@ def draw_plan(axes: Axes, site: Site) -> None:
         axes.add_patch(Rectangle(corner, *size, fill=False, ls="--", color="grey", hatch=hatch))
     for node in site.nodes:
         mics_m = node.mics_m[:, :2]
-        axes.scatter(*mics_m.T, s=10, c=["red", "orange", *["black"] * len(mics_m)][: len(mics_m)])
+        colours = ["red", "orange", *["black"] * len(mics_m)][: len(mics_m)]
+        axes.scatter(mics_m[:, 0], mics_m[:, 1], s=10, c=colours)
         axes.annotate(
             node.name,
             (mics_m[:, 0].mean(), mics_m[:, 1].max()),
