@@ -48,8 +48,8 @@ class Fit:
 
 
 def clock_sigmas_s(step: Step) -> Floats:
-    """``(n_nodes,)``: each clock's uncertainty; infinite without a lock."""
-    return np.array([f.clock.sigma_s if f and f.clock.locked else np.inf for f in step.feeds])
+    """``(n_nodes,)``: each clock's uncertainty; infinite for one that is not in phase with the others."""
+    return np.array([f.clock.sigma_s if f and f.clock.coherent else np.inf for f in step.feeds])
 
 
 def fit_position(

@@ -15,6 +15,7 @@ from earmesh_protocol.constants import RATE_HZ
 
 _DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places where the source might be
 _GHOST_M = 0.4  # how far from a source its echoes focus
+_SURE_CLOCK_S = 1e-4
 _POSE_MEMORY = 0.95
 _POSE_TRUST = 0.5  # the errors of nearby places are not independent
 
@@ -35,6 +36,7 @@ class Fixer:
         is_doubtful = found.odds < _DOUBTFUL_ODDS
         confirmed = pick.linked and found.odds > SURE_ODDS and fit.misfit < 3
         confirmed = confirmed and not fit.ambiguous
+        confirmed = confirmed and not ((clock_sigma_s > _SURE_CLOCK_S) & (clock_sigma_s < 1)).any()
         if confirmed and math.dist(fit.position_m, self._surveyed_m) > APART_M:
             self._survey(fit)
         return Fix(
