@@ -48,7 +48,7 @@ class Fit:
 
 
 def clock_sigmas_s(step: Step) -> Floats:
-    """``(n_nodes,)``: each clock's uncertainty; infinite for one that is not in phase with the others."""
+    """``(n_nodes,)``: each clock's uncertainty; infinite if it is not in phase with others."""
     return np.array([f.clock.sigma_s if f and f.clock.coherent else np.inf for f in step.feeds])
 
 

@@ -49,6 +49,8 @@ class Encoder:
             return []
         begun = self._buffer[:, mdct.HOP : mdct.HOP + self._filled]
         mean = begun.mean(axis=1, keepdims=True)
+        if self._sequence == 0 and self._filled < mdct.HOP:  # too short for sound to cross a room
+            begun[:] = mean
         tail = begun[:, ::-1][:, : len(_FADE)]
         tail[:] = mean + (tail - mean) * _FADE[: tail.shape[1]]
         return self.push(np.tile(mean.T, (BLOCK_SAMPLES - self._filled, 1)))
