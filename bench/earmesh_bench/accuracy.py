@@ -89,7 +89,8 @@ def _several(speech: list[Floats], rng: Rng, trials: int) -> Iterator[str]:
             site = takes.random_site(rng)
             truth_m = takes.random_places(site, rng, count)
             take = takes.talkers(site, speech, rng, duration_s=3, places_m=truth_m)
-            ours_m, theirs_m = places_of(sources_in(take)), LookUp(site).locate(take.audio, count)
+            ours_m = places_of(sources_in(take))
+            theirs_m = LookUp(site).locate_several(take.audio, count)
             sums += count, len(ours_m), hits(ours_m, truth_m), hits(theirs_m, truth_m)
         totals += sums
         yield _recall(str(count), *sums)

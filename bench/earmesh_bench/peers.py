@@ -9,10 +9,10 @@ from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Site
 
 CELL_M = 0.025  # on a 10 cm grid these methods miss their peaks, which would be a false win
-BAND_HZ = (200, 7000)
+BAND_HZ = (200, 7800)
 _FRAME = 1024
 _OVERSAMPLING = 4
-_APART_M = 0.5
+_APART_M, _NOTCH = 0.6, 6
 
 
 class Peer:
@@ -29,14 +29,9 @@ class Peer:
         """``(n_points,)``: the steered map of ``(n_samples, n_mics)`` at 16 kHz."""
         raise NotImplementedError
 
-    def locate(self, audio: Floats, count: int = 1) -> Floats:
-        """``(count, 3)``: the highest peaks that lie apart."""
-        power = self.power(audio)
-        found = [self.points_m[power.argmax()]]
-        while len(found) < count:
-            power[distances_m(self.points_m, found[-1][None])[:, 0] < _APART_M] = -np.inf
-            found.append(self.points_m[power.argmax()])
-        return np.array(found)
+    def locate(self, audio: Floats) -> Floats:
+        """``(1, 3)``: the highest peak."""
+        return self.points_m[[self.power(audio).argmax()]]
 
 
 def _spectra(audio: Floats) -> Floats:
@@ -54,15 +49,34 @@ class LookUp(Peer):
         self._first, self._second = np.triu_indices(len(site.mics_m), 1)
         times = self.geometry.travel_time_s(self.points_m).T * RATE_HZ * _OVERSAMPLING
         lags = np.rint(times[self._first] - times[self._second]).astype(np.intp)
+        nodes = self.geometry.node_of_mic
+        is_within = nodes[self._first, None] == nodes[self._second, None]
+        self._weights = np.where(is_within, 0.3, 1).astype(np.float32)
         self._table = lags % (_FRAME * _OVERSAMPLING)
 
     def power(self, audio: Floats) -> Floats:
+        return self._steer(self._correlations(audio))
+
+    def locate_several(self, audio: Floats, count: int) -> Floats:
+        """``(count, 3)``. Cutting each peak out of the correlations removes its ghosts."""
+        correlations, found_m = self._correlations(audio), np.zeros((0, 3))
+        for _ in range(count):
+            is_near = (distances_m(self.points_m, found_m) < _APART_M).any(axis=1)
+            point = np.where(is_near, -np.inf, self._steer(correlations)).argmax()
+            found_m = np.vstack([found_m, self.points_m[point]])
+            lags = self._table[:, point, None] + np.arange(-_NOTCH, _NOTCH + 1)
+            np.put_along_axis(correlations, lags % correlations.shape[1], 0, axis=1)
+        return found_m
+
+    def _correlations(self, audio: Floats) -> Floats:
         spectra = _spectra(audio)
         spectra *= self.in_band / (np.abs(spectra) + np.float32(1e-20))
         by_frequency = np.ascontiguousarray(spectra.transpose(2, 0, 1))
         cross = (by_frequency @ by_frequency.conj().mT)[:, self._first, self._second]
+        return fft.irfft(cross.T * self._weights, _FRAME * _OVERSAMPLING)
+
+    def _steer(self, correlations: Floats) -> Floats:
         power = np.zeros(len(self.points_m), np.float32)
-        correlations = fft.irfft(cross.T, _FRAME * _OVERSAMPLING)
         for correlation, lags in zip(correlations, self._table, strict=True):
             power += correlation.take(lags, mode="wrap")
         return power

@@ -86,9 +86,8 @@ def _scenes(speech: list[Floats], rng: np.random.Generator) -> Iterator[tuple[st
         return takes.talkers(site, speech, rng, duration_s=seconds, places_m=places_m).audio
 
     voice = excerpt(speech[0], round(_SECONDS * RATE_HZ), rng)
-    walk = Source(
-        path=[(1, 1, 1.4), (5, 1, 1.4), (5, 4, 1.4), (1, 4, 1.4)], loop=True, signal=voice
-    )
+    corners_m = [(1, 1, 1.4), (5, 1, 1.4), (5, 4, 1.4), (1, 4, 1.4)]
+    walk = Source(path=corners_m, loop=True, signal=voice)
     space = SITE.model_copy(update={"area": SITE.area.model_copy(update={"z": (0.5, 2.0)})})
     hall = box_site((20, 20, 4), 0.4, 32)
     known = Options(references={"voice": voice[: 4 * RATE_HZ]})
