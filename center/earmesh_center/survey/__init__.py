@@ -1,0 +1,1 @@
+"""The self-survey: the nodes' poses from ordinary sound."""
