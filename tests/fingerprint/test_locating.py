@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
+import earmesh
+from earmesh_bench import takes
 from earmesh_bench.cases import Errors
 from earmesh_bench.papers import setups
 from earmesh_center.fingerprint import atoms, cache
@@ -160,3 +162,15 @@ def test_real_speech_in_the_papers_room_beats_the_published_figures(speech):
     errors = Errors.of(errors_m)
     assert errors.mean_m < 0.097 / 2
     assert errors.failures < 0.0492
+
+
+@pytest.mark.data
+def test_a_measured_room_that_no_box_describes_gives_no_confident_wrong_fix(data_dir, speech):
+    clip = speech[0][16_000:48_000]
+    for take in takes.dechorate(data_dir / "dechorate", [clip], np.random.default_rng(0), 1):
+        area = take.site.area
+        room = Room(size=(area.x[1], area.y[1], 2.355), rt60=0.3)
+        site = take.site.model_copy(update={"room": room})
+        options = Options(None, 1, {"clip": clip}, "fingerprint")
+        (line,) = earmesh.locate(site, take.audio, 16_000, options)
+        assert all(error_m(s, take.truth_m[0]) < max(0.35, 3 * s.sigma) for s in line.sources)

@@ -76,9 +76,10 @@ def trials_of(
 
 
 def locate_m(site: Site, trial: Trial, options: Options) -> Floats:
-    """Where earmesh puts the take's source: infinitely far away if it gives none."""
+    """Where earmesh puts the reference, or else the strongest source; infinitely far if nowhere."""
     (location,) = earmesh.locate(site, trial.audio, RATE_HZ, options)
-    return np.array([(s.x, s.y, s.z) for s in location.sources] or [(math.inf, 0.0, 0.0)])[0]
+    sources = sorted(location.sources, key=lambda source: source.name is None)
+    return np.array([(s.x, s.y, s.z) for s in sources] or [(math.inf, 0.0, 0.0)])[0]
 
 
 def error_m(position_m: Floats, trial: Trial) -> float:

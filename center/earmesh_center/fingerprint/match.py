@@ -1,5 +1,6 @@
 """From a sighting to a position: sparse recovery over the cells, then refinement between them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ _LEVEL_WEIGHT = 2.5
 """A node's loudness over the noise counts as much as this many squared frames."""
 _ALIKE_FRAMES = 2.5
 """Neighbouring frames and microphones err alike, so this many count as one."""
-_CHANCE_EVIDENCE = 13.0
+_CHANCE_EVIDENCE = 12.0
 """The log likelihood ratio that the best atom of a wrong dictionary can reach."""
 _WRONG_ROOM_M = 0.15  # how far walls that are a little off move a fix, times the lost trust
 _FLOOR_SPACINGS = 0.05  # what interpolating between atoms costs
@@ -80,7 +81,9 @@ def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) ->
     # dictionary may also be wrong, and then the source is anywhere.
     offsets_m = grid.points_m - fit.position_m
     distance_m = np.linalg.norm(offsets_m, axis=1)
-    evidence = (float(np.median(misfits[grid.allowed])) - fit.misfit) / (2 * variance)
+    lead = max(float(np.median(misfits[grid.allowed])) - fit.misfit, 0) / variance
+    n_frames = len(set(zip(sighting.runs.tolist(), sighting.ages.tolist(), strict=True)))
+    evidence = n_frames / 2 * math.log1p(lead / n_frames)  # few frames prove little: Student's t
     doubt = 1 / (1 + np.exp(min(evidence - _CHANCE_EVIDENCE, 50)))
     odds = np.exp(np.minimum((fit.misfit - misfits) / (2 * variance), 10))
     odds *= distance_m > grid.spacing_m
@@ -92,7 +95,7 @@ def match(dictionary: Dictionary, sighting: Sighting, solver: solvers.Solver) ->
     return Match(
         position_m=fit.position_m,
         covariance_m2=spread_m2 + searched @ (local_m2 + np.eye(3) * bias_m**2),
-        strength=float(np.sqrt(2 * max(evidence, 0))),
+        strength=math.sqrt(2 * evidence),
         ambiguous=bool(elsewhere[distance_m > 2 * grid.cell_m].sum() > 0.1),
     )
 
