@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from socket import gethostname
 from tempfile import TemporaryDirectory
@@ -32,9 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def seconds_of(text: str) -> float:
-    if not 0.001 <= float(text) <= 1e7:
-        raise ValueError(f"{text} is not between 0.001 and 10,000,000 seconds")
-    return float(text)
+    with suppress(ValueError):
+        if 0.001 <= float(text) <= 1e7:
+            return float(text)
+    raise ValueError(f"{text!r} is not a number of seconds between 0.001 and 10,000,000")
 
 
 scene_argument = click.argument("scene_path", metavar="[SCENE]", required=False, type=FILE)
@@ -71,7 +73,7 @@ def read_scene(path: Path | None) -> "Scene":
 def command(scene_path: Path | None, seconds: float | None, record: Path | None, page: str) -> None:
     """Run a center and emulated node processes, and show estimate, truth and error.
 
-    Without a SCENE file, a talker walks round a room with four nodes whose clocks run free.
+    Without a SCENE file, a talker moves about a room with four nodes whose clocks run free.
     """
     with stop_event() as stop, TemporaryDirectory(prefix="earmesh-demo-") as folder:
         from dataclasses import replace

@@ -49,7 +49,7 @@ _epoch_option = click.option(
 def command() -> None:
     """Render scenes, or run emulated nodes and networks.
 
-    Without a SCENE file, each command takes the demo's: a talker who walks round a room.
+    Without a SCENE file, each command takes the demo's: a talker who moves about a room.
     """
 
 

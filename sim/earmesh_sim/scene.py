@@ -1,5 +1,6 @@
 """A scene: a site, its sources, and how its nodes misbehave. See `docs/simulator.md`."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -168,11 +169,19 @@ class Scene(Part):
 
 
 def demo_scene() -> Scene:
-    """A talker who keeps walking round a room, and stands for a moment here and there."""
-    stops = [(1.4, 1.2), (3.6, 1.5), (3.9, 3.4), (2.4, 2.6), (2.1, 4.0), (1.0, 3.1)]
+    """A talker is heard from eight places in turn, which locks the clocks soon, and then walks."""
+    seats = [(1.3, 1.2), (3.8, 3.7), (3.7, 1.2), (1.2, 3.8), (2.5, 2.4), (2.4, 0.8), (4.2, 2.5)]
+    stops = [(0.8, 2.4), (1.4, 1.2), (3.6, 1.5), (3.9, 3.4), (2.4, 2.6), (2.1, 4.0)]
+    turn_s, lap_s = 1.28, 45
+    talker = partial(Source, name="talker", every=lap_s)
+    sources = [
+        talker(position=(x, y, 1.4), start=turn * turn_s, stop=(turn + 1) * turn_s)
+        for turn, (x, y) in enumerate(seats)
+    ]
     path = tuple((x, y, 1.4) for x, y in stops)
-    talker = Source(name="talker", path=path, speed=0.7, pause=1.5, loop=True)
-    return Scene(sources=(talker,), duration=30)
+    start_s = len(seats) * turn_s
+    walk = talker(path=path, speed=0.7, pause=2, loop=True, start=start_s, stop=lap_s)
+    return Scene(sources=(*sources, walk), duration=30)
 
 
 def load_scene(path: str | Path) -> Scene:

@@ -34,8 +34,8 @@ def test_virtual_time_repeats_exactly_however_it_is_cut():
 
 def test_the_demo_scene_locks_and_then_holds_centimetres():
     with Kit(demo_scene()) as kit:
-        kit.run(15)
-        later = kit.run(10)
+        kit.run(14)
+        later = kit.run(8)
     assert all(seen.locked for seen in later)
     assert median(seen.error for seen in later) < 0.05
 
