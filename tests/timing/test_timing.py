@@ -63,8 +63,10 @@ def test_talkers_at_once_are_counted_and_found(rng, count, told):
 
 
 def test_height_is_found_in_a_search_of_space(rng):
-    site = with_area(takes.random_site(rng), z=(0.5, 2.0))
-    assert np.median([error_m(takes.talkers(site, VOICES, rng)) for _ in range(3)]) < 0.05
+    lifts_m = np.outer([-0.8, 1.0, -0.6, 0.8], [0, 0, 1])
+    mics_m = [node.mics_m + lift_m for node, lift_m in zip(SITE.nodes, lifts_m, strict=True)]
+    site = with_area(takes.with_mics(SITE, mics_m), z=(0.5, 2.0))
+    assert np.median([error_m(takes.talkers(site, VOICES, rng)) for _ in range(5)]) < 0.03
 
 
 def test_inverted_microphones_are_found_and_cost_nothing(rng):

@@ -25,7 +25,7 @@ _ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
     ]
 ).T
 _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
-_OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.01
+_OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.004
 _UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
 _EDGE_M = 0.3  # an optimum this far outside the area costs one deviation
 _LINE_M = 0.1  # microphones this close to a line have a mirror image

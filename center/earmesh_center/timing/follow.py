@@ -18,7 +18,7 @@ from earmesh_center.timing.window import Slice, Window
 from earmesh_protocol.arrays import Floats
 
 _MOST_SHIFT = 0.25  # samples, RMS; the peak is a parabola no farther than this
-_EXPLAINED = 0.4  # of the window's coherence; a step with onsets and less holds something new
+_EXPLAINED = 0.4  # of its share of the peak; a step with onsets and less holds something new
 
 
 class Follower:
@@ -29,8 +29,13 @@ class Follower:
         self._version = window.version
         heard = np.isfinite(found.polished.sigma)
         self._mics = slice(None) if heard.all() else np.flatnonzero(heard)
-        place = np.cumsum(heard) - 1
-        self._first, self._second = place[pairs.first], place[pairs.second]
+        # Rows of the product are the steered spectra, and then their derivatives in time.
+        row, count = (np.cumsum(heard) - 1).clip(0), np.count_nonzero(heard)
+        first, second = row[pairs.first], row[pairs.second]
+        self._entries = np.ravel_multi_index(
+            ([first, first + count, first + count], [second, second, second + count]),
+            (2 * count, 2 * count),
+        )
         self._used = found.pick.judges * (found.correlations.power > 0)
         self._weights = pairs.weights * self._used
         radians = correlator.radians_per_sample
@@ -38,25 +43,24 @@ class Follower:
         steering *= np.sqrt(found.correlations.whitening / len(radians))
         self._steering = np.stack([steering, steering * (1j * radians)])
         self._terms: dict[float, Floats] = {}
-        self._energy = self._window_terms()[:, 3].sum(axis=0) + 1e-20
+        self._chance = self._chance_now()
 
     def follow(self) -> Found | None:
         """The source in the current window; None if it has moved, faded or got company."""
         if self._window.version != self._version:
             return None
         start, terms = self._found, self._window_terms()
-        height, slope, curvature, energy = terms.sum(axis=0)
-        power = start.correlations.power * energy / self._energy
+        height, slope, curvature = terms.sum(axis=0)
+        power = start.correlations.power * self._used * (self._chance_now() / self._chance)
         noise = math.sqrt(power @ self._weights**2)
         frame_heights = terms[:, 0] @ self._weights
         score = frame_heights.sum() / (noise + 1e-20)
         odds = start.odds + SCORE_SLOPE * math.log(max(score, 1) / start.pick.score)
         newest = self._window.slices[-1]
         if newest.has_onsets:
-            sizes = np.sqrt(terms[:, 3]) @ self._weights + 1e-20
-            frames = slice(-len(newest.spectra), None)
-            coherence = frame_heights[frames].sum() / sizes[frames].sum()
-            if coherence < _EXPLAINED * frame_heights.sum() / sizes.sum():
+            share = newest.energy / (sum(part.energy for part in self._window.slices) + 1e-20)
+            expected = share * frame_heights.sum()
+            if frame_heights[-len(newest.spectra) :].sum() < _EXPLAINED * expected:
                 return None
         if odds < SURE_ODDS:
             return None
@@ -73,8 +77,12 @@ class Follower:
             activity=activity / activity.sum(),
         )
 
+    def _chance_now(self) -> float:
+        """In proportion to the mean square that the window's correlations would have."""
+        return sum(float(part.energy) ** 2 for part in self._window.slices) + 1e-20
+
     def _window_terms(self) -> Floats:
-        """``(n_frames, 4, n_pairs)``: height, slope, curvature, and the product of energies."""
+        """``(n_frames, 3, n_pairs)``: height, slope and curvature."""
         self._terms = {
             part.end_s: self._terms[part.end_s] if part.end_s in self._terms else self._of(part)
             for part in self._window.slices
@@ -83,12 +91,5 @@ class Follower:
 
     def _of(self, part: Slice) -> Floats:
         steered = part.spectra[:, None, self._mics] * self._steering
-        n_mics, first, second = steered.shape[2], self._first, self._second
-        rows = steered.view(np.float32).reshape(len(steered), 2 * n_mics, -1)
-        products = rows @ rows.mT
-        terms = np.empty((len(rows), 4, len(first)))
-        terms[:, 0] = products[:, first, second]
-        terms[:, 1] = products[:, first + n_mics, second]
-        terms[:, 2] = products[:, first + n_mics, second + n_mics]
-        terms[:, 3] = products[:, first, first] * products[:, second, second]
-        return terms * self._used
+        rows = steered.view(np.float32).reshape(len(steered), -1, 2 * steered.shape[-1])
+        return (rows @ rows.mT).reshape(len(rows), -1).take(self._entries, axis=1) * self._used
