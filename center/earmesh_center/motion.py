@@ -7,13 +7,12 @@ import numpy as np
 
 from earmesh_protocol.arrays import Floats
 
-HISTORY_S = 1.8
+HISTORY_S = 3.5
 _SLOWEST_M_S, _FASTEST_M_S = 0.08, 2.5
 _SMEAR_M_S = 0.2  # the longer a moving source sounds, the less sure is its place at the centre
 _FIT_M = 0.03
 _OUTLIER_M = 0.08
-_HEADING_S = 0.6
-_POW = 0.5
+_HEADING_S = 1.0
 
 
 class Sample(NamedTuple):
@@ -30,7 +29,7 @@ class Sample(NamedTuple):
     def is_same_sound(self, other: "Sample") -> bool:
         """Overlapping windows find a sound again, with a centre that shifts as they slide."""
         apart_s, apart_m = abs(self.time_s - other.time_s), self.distance_m(other)
-        return (apart_s < 0.04 and apart_m < 0.1) or (apart_s < 0.2 and apart_m < 0.02)
+        return (apart_s < 0.04 and apart_m < 0.1) or (apart_s < 0.3 and apart_m < 0.02)
 
     @property
     def blur_m(self) -> float:
@@ -105,13 +104,22 @@ class Path:
         misses_m = moves_m[first] - slopes_m_s[:, None] * spans_s[first, :, None]
         fits = 1 / (1 + np.vecdot(misses_m, misses_m) / (_OUTLIER_M**2 + blurs_m2)) ** 2
         plausibility = 1 / (1 + (np.vecdot(slopes_m_s, slopes_m_s) / _FASTEST_M_S**2) ** 2)
-        fit = fits[(fits @ weights**_POW * plausibility).argmax()]
+        fit = fits[(fits @ np.sqrt(weights) * plausibility).argmax()]
 
-        weights *= fit / (weights @ fit)
-        mean_s, mean_m = weights @ times_s, weights @ positions_m
-        times_s, positions_m = times_s - mean_s, positions_m - mean_m
-        variance_s2 = weights @ times_s**2
-        velocity_m_s = (weights * times_s) @ positions_m / variance_s2
-        residuals_m = positions_m - times_s[:, None] * velocity_m_s
-        scatter_m = math.sqrt(weights @ np.vecdot(residuals_m, residuals_m))
-        return Line(mean_s, mean_m, velocity_m_s, scatter_m, math.sqrt(variance_s2), fit.sum())
+        return fit_line(times_s, positions_m, weights * fit)._replace(support=fit.sum())
+
+
+def fit_line(times_s: Floats, positions_m: Floats, weights: Floats) -> Line:
+    """Weighted least squares through ``(n, 3)`` positions.
+
+    >>> fit_line(np.array([0.0, 2]), np.array([[0.0, 0, 0], [1, 0, 0]]), np.ones(2)).speed_m_s
+    0.5
+    """
+    weights = weights / weights.sum()
+    mean_s, mean_m = weights @ times_s, weights @ positions_m
+    times_s, positions_m = times_s - mean_s, positions_m - mean_m
+    variance_s2 = weights @ times_s**2
+    velocity_m_s = (weights * times_s) @ positions_m / variance_s2
+    residuals_m = positions_m - times_s[:, None] * velocity_m_s
+    scatter_m = math.sqrt(weights @ np.vecdot(residuals_m, residuals_m))
+    return Line(mean_s, mean_m, velocity_m_s, scatter_m, math.sqrt(variance_s2), len(weights))

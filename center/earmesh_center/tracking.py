@@ -17,7 +17,7 @@ MEMORY_S = 300.0
 """How long a silent source keeps its id."""
 MOST_TRACKS = 128
 
-_ACTIVE_S = 2.5  # after this long unheard, a source is expected where it was last
+_ACTIVE_S = 3.5  # after this long unheard, a source is expected where it was last
 _EVENT_S, _PHRASE_S, _TALKER_S = 0.15, 0.9, 30.0
 _SYLLABLE_S = 0.35  # a longer sound from one place does not come from a walker
 _HEAD_M = 0.35  # how far a seated talker strays
@@ -25,7 +25,9 @@ _SEAT_M = 0.65  # two talkers may be only a little farther apart than this
 _GHOST_M = 0.9  # a walker leaves false fixes up to this far from its path
 _WALK_M_S = 1.4
 _PLACE_S = 0.25
-_G0, _G1, _YOUNG = 0.07, 0.3, 1.0
+_COAST_S = 6.0  # how long an unheard walker is expected to keep its course
+_COURSE_M, _COURSE_M_S = 0.05, 0.1  # how far it strays from that
+_RARE_TURN, _RARE_RETURN = 1.0, 3.0  # log odds
 
 
 @dataclass(eq=False)
@@ -45,37 +47,43 @@ class _Track:
 
         ``is_heard`` says that it has a fix in this window already.
         """
-        path, near = self.path, self.path.nearest(sample.time_s)
+        near = self.path.nearest(sample.time_s)
         apart_s, step_m = abs(sample.time_s - near.time_s), sample.distance_m(near)
         if self.name and (name or apart_s > _ACTIVE_S):
             return -math.inf if name == self.name else math.inf
         sigma_m = math.hypot(sample.sigma_m, near.sigma_m)
-        miss_m, rarity = step_m, apart_s / 2
-        is_long = sample.duration_s > _SYLLABLE_S
-        if apart_s > _ACTIVE_S:
-            spread_m, reach_m, rarity = _HEAD_M / 2, 1.5 * _HEAD_M, 2.0
-        elif path.heading:
-            expected_m = near.position_m + path.heading.velocity_m_s * (sample.time_s - near.time_s)
-            miss_m = min(
-                math.dist(sample.position_m, expected_m),
-                math.dist(sample.position_m, path.heading.at(sample.time_s)),
-            )
-            spread_m = _G0 + _G1 * apart_s
-            reach_m = _HEAD_M + max(0.5, 1.2 * path.heading.speed_m_s) * apart_s
-            if not is_long and path.heading.support > 2.5:
+        heading = self.path.heading
+        is_lasting = min(sample.duration_s, near.duration_s) > _SYLLABLE_S and not heading
+        if is_heard and is_lasting:  # two long sounds at once are two sources
+            return 0.0 if step_m < _HEAD_M else math.inf
+
+        # Each story: by how much the sample misses it, how far it may, and how rare the story is.
+        stories = (
+            [(step_m, _HEAD_M / 2, 1.5 * _HEAD_M, _RARE_RETURN)] if apart_s > _PHRASE_S else []
+        )
+        if heading and apart_s < _COAST_S:
+            spread_m = _COURSE_M + _COURSE_M_S * apart_s * (1 + 3 / heading.support**2)
+            miss_m = math.dist(sample.position_m, heading.at(sample.time_s))
+            stories.append((miss_m, spread_m, min(3 * spread_m, 1.0), apart_s / 4))
+        if heading and apart_s < _ACTIVE_S:  # it has turned, or this is its ghost
+            reach_m = _HEAD_M + max(0.5, 1.2 * heading.speed_m_s) * apart_s
+            if heading.support > 2.5 and sample.duration_s < _SYLLABLE_S:
                 reach_m = max(reach_m, _GHOST_M)
-        else:
-            is_new = not path.is_still and near.duration_s < _SYLLABLE_S
-            spread_m = _G0 + (0.6 if is_new else 0.1) * apart_s
-            limit_m = 2 * _SEAT_M if is_new and not is_heard else _SEAT_M
+            stories.append((step_m, reach_m, reach_m, _RARE_TURN))
+        elif apart_s < _ACTIVE_S:  # it stands, or has set out
+            is_new = not self.path.is_still and near.duration_s < _SYLLABLE_S
+            limit_m = 2.5 * _SEAT_M if is_new and not is_heard else _SEAT_M
             reach_m = min(_HEAD_M + _WALK_M_S * apart_s, limit_m)
-            rarity += _YOUNG * is_new
-        if is_heard and (is_long or (near.duration_s > _SYLLABLE_S and apart_s < 0.3)):
-            reach_m, sigma_m = _HEAD_M, 0.0 if is_long else sigma_m
-        if step_m > reach_m + min(2 * sigma_m, 1.0):
-            return math.inf
-        spread_m = math.hypot(spread_m, sigma_m)
-        return 2.5 * math.log1p((miss_m / spread_m) ** 2 / 3) + 2 * math.log(spread_m) + rarity
+            stories += [
+                (step_m, _COURSE_M, _HEAD_M, 0.0),
+                (step_m, reach_m, reach_m, 0 if is_new else _RARE_TURN),
+            ]
+        costs = (
+            _surprise(miss_m, math.hypot(spread_m, sigma_m)) + rarity
+            for miss_m, spread_m, reach_m, rarity in stories
+            if miss_m < reach_m + min(2 * sigma_m, 1.0)
+        )
+        return min(costs, default=math.inf)
 
     def add(self, sample: Sample) -> bool:
         """Take a sample; False if it is a lone, short sound that has been reported before."""
@@ -111,7 +119,7 @@ class Tracker:
         if not fixes:
             return ()
         self._forget(end_s)
-        heard: dict[_Track, Fix] = {}
+        heard: dict[_Track, list[Fix]] = {}
         news: set[_Track] = set()
         are_distinct = self._count is not None and len(fixes) <= self._count
         for fix in sorted(fixes, key=_turn):
@@ -128,10 +136,10 @@ class Tracker:
             if track.add(sample) or fix.name or self._count:
                 news.add(track)
             track.name = track.name or fix.name
-            heard[track] = min(heard.get(track, fix), fix, key=_rank)
+            heard.setdefault(track, []).append(fix)
         if not are_distinct:
             self._join_twins(heard)
-        chosen = sorted((t for t in heard if t in news), key=lambda t: _rank(heard[t]))
+        chosen = sorted((t for t in heard if t in news), key=lambda t: min(map(_rank, heard[t])))
         sources = (_source(track, heard[track], time_s) for track in chosen[: self._count])
         return tuple(sorted(sources, key=lambda source: -source.strength))
 
@@ -140,15 +148,20 @@ class Tracker:
         tracks = self._tracks[:MOST_TRACKS]
         self._tracks = [track for track in tracks if track.name or now_s - track.heard_s < MEMORY_S]
 
-    def _join_twins(self, heard: dict[_Track, Fix]) -> None:
+    def _join_twins(self, heard: dict[_Track, list[Fix]]) -> None:
         """A walker's first syllables, far apart, look like two sources until its path shows."""
         for older, younger in itertools.combinations(sorted(heard, key=lambda t: t.id), 2):
             if older in heard and younger in heard:
                 if younger.repeats(older) or (not younger.name and older.repeats(younger)):
                     for sample in younger.path.samples:
                         older.add(sample)
-                    heard[older] = min(heard[older], heard.pop(younger), key=_rank)
+                    heard[older] += heard.pop(younger)
                     self._tracks.remove(younger)
+
+
+def _surprise(miss_m: float, spread_m: float) -> float:
+    """Minus the logarithm of Student's density in the plane."""
+    return 2.5 * math.log1p((miss_m / spread_m) ** 2 / 3) + 2 * math.log(spread_m)
 
 
 def _turn(fix: Fix) -> tuple[bool, bool, float]:
@@ -160,13 +173,17 @@ def _rank(fix: Fix) -> tuple[bool, bool, float]:
     return not fix.name, fix.ambiguous, -fix.strength
 
 
-def _source(track: _Track, fix: Fix, time_s: float) -> Source:
+def _source(track: _Track, fixes: list[Fix], time_s: float) -> Source:
+    fix = min(fixes, key=_rank)
     position_m, sigma_m, path = fix.position_m, fix.sigma_m, track.path
     velocity_m_s = (0.0, 0.0, 0.0) if path.is_still else None
     if path.heading and (line := path.line(time_s, _PLACE_S)):
         position_m, velocity_m_s = line.at(time_s), tuple(line.velocity_m_s.round(3).tolist())
         unsure_s = math.hypot(0.02, 0.25 * (time_s - path.nearest(time_s).time_s))
         sigma_m = math.hypot(sigma_m, line.scatter_m, line.speed_m_s * unsure_s)
+    for timely in fixes if len(fixes) > 1 or path.heading else ():
+        if timely.duration_s > _SYLLABLE_S and abs(timely.time_s - time_s) < 0.01:
+            position_m, sigma_m = timely.position_m, timely.sigma_m
     x, y, z = position_m.round(4).tolist()
     return Source(
         id=track.id,

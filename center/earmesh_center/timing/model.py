@@ -1,12 +1,12 @@
 """The timing model: decides how hard to look at each step, and learns from what it finds.
 
 A full search is made every two seconds, and whenever anything changes. In between, a quiet room
-is left alone, a lone source that stands still is followed, and a walker is located in the newest
-sound only.
+is left alone, a lone source that stands still is followed, and a walker's path is carried on
+through the newest sound only.
 """
 
 import math
-from itertools import combinations, islice
+from itertools import islice
 
 import numpy as np
 
@@ -21,13 +21,13 @@ from earmesh_center.timing.fixer import Fixer, spread
 from earmesh_center.timing.follow import Follower
 from earmesh_center.timing.pairs import Pairs
 from earmesh_center.timing.pursuit import Found, Pursuit
+from earmesh_center.timing.walks import Walks
 from earmesh_center.timing.window import Window
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import BLOCK_S
 
 _SEARCH_EVERY_S = 7.5 * BLOCK_S
 _MOST_CROWDING = 16  # each step with several sources keeps one later step from following
-_MOMENT_S, _WALK_M_S, _WALK_MEMORY_S = 0.17, 2.0, 3.0
 
 
 class TimingModel:
@@ -39,11 +39,12 @@ class TimingModel:
         self._pursuit = Pursuit(geometry, self._pairs, self._window, SOLVERS[options.solver])
         self._fixer = Fixer(geometry, self._correlator.frame_s)
         self._background = Background()
+        self._walks = Walks(geometry, self._pairs, self._window, self._pursuit.picker.search)
         self._clock_sigma_s = np.zeros(geometry.n_nodes)
         self._follower: Follower | None = None
         self._latest: list[Fix] = []
         self._crowding = 0
-        self._now_s = self._searched_s = self._walked_s = -math.inf
+        self._now_s = self._searched_s = -math.inf
 
     @property
     def polarity(self) -> Floats:
@@ -58,9 +59,7 @@ class TimingModel:
     def locate(self) -> list[Fix]:
         """A walker gives one fix for each of its moments, so there may be more than the count."""
         heard = self._glance()
-        self._latest = heard = self._search() if heard is None else heard
-        if _is_walking(heard):
-            self._walked_s = self._now_s
+        self._latest = heard = self._walks.refine(self._search()) if heard is None else heard
         self._background.fade()
         inside = [fix for fix in heard if not self._geometry.is_excluded(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]
@@ -102,18 +101,13 @@ class TimingModel:
         if self._follower:
             found = self._follower.follow()
             return found and [self._fix(found)]
-        has_onsets = self._window.slices[-1].has_onsets
         if not self._latest:
-            return None if has_onsets or count else []
-        if self._is_walking and all(f.duration_s < _MOMENT_S or f.ambiguous for f in self._latest):
-            fixes = [self._fix(found) for found in self._pursuit.newest()] if has_onsets else []
-            start_s = self._window.frame_times_s[0]
-            return fixes + [fix for fix in self._latest if fix.time_s > start_s] or None
-        return None
+            return None if self._window.slices[-1].has_onsets or count else []
+        return self._walks.follow()
 
     def _search(self) -> list[Fix]:
         count = self._options.n_sources
-        sources = self._pursuit.sources(-math.inf if count else 0, walking=self._is_walking)
+        sources = self._pursuit.sources(-math.inf if count else 0, walking=self._walks.is_walking)
         heard: list[tuple[Found, Fix]] = []
         wanted = 0
         for found in islice(sources, 2 * MAX_SOURCES):
@@ -130,7 +124,8 @@ class TimingModel:
         self._follower = None
         if self._window.is_full:
             self._searched_s = self._now_s
-            if not self._crowding and heard and heard[0][1].confirmed and not heard[0][0].is_brief:
+            is_alone = heard and not (self._crowding or self._walks.is_walking)
+            if is_alone and heard[0][1].confirmed and not heard[0][0].is_brief:
                 self._follower = Follower(
                     self._pairs, self._correlator, self._window, self._pursuit.polisher, heard[0][0]
                 )
@@ -142,16 +137,3 @@ class TimingModel:
             fill = spread(found.activity) / len(found.activity)
             self._background.hear(fix, fill, alone=not self._crowding)
         return fix
-
-    @property
-    def _is_walking(self) -> bool:
-        return self._now_s - self._walked_s < _WALK_MEMORY_S
-
-
-def _is_walking(fixes: list[Fix]) -> bool:
-    """Whether two fixes of moments lie apart as a walker's words do."""
-    sure = [fix for fix in fixes if not fix.ambiguous and fix.duration_s < _MOMENT_S]
-    return any(
-        0.1 < math.dist(a.position_m, b.position_m) < _WALK_M_S * abs(a.time_s - b.time_s)
-        for a, b in combinations(sure, 2)
-    )

@@ -46,9 +46,9 @@ class Pick:
 class Picker:
     def __init__(self, geometry: Geometry, pairs: Pairs, solver: Solver) -> None:
         self._pairs, self._solver = pairs, solver
-        self._search = Search(geometry, pairs)
+        self.search = Search(geometry, pairs)
         self.sharpener = Sharpener(geometry, pairs)
-        self.steered_map = np.zeros(self._search.shape, np.float32)
+        self.steered_map = np.zeros(self.search.shape, np.float32)
         """Of the latest search for a first source."""
 
     def pick(self, correlations: Correlations, taken_m: Floats, needed: float) -> Pick | None:
@@ -58,13 +58,13 @@ class Picker:
         """
         if not correlations.power.any():
             return None
-        points_m = self._search.points_m
-        steered = self._search.steered_map(correlations.values)
+        points_m = self.search.points_m
+        steered = self.search.steered_map(correlations.values)
         if len(taken_m):
             steered[distances_m(points_m, taken_m).min(axis=1) < APART_M] = -np.inf
         else:
-            self.steered_map = steered.reshape(self._search.shape)
-        peaks = self._search.peaks(steered, _THOROUGH_PEAKS)
+            self.steered_map = steered.reshape(self.search.shape)
+        peaks = self.search.peaks(steered, _THOROUGH_PEAKS)
         if not len(peaks):
             return None
         found = self.sharpener.sharpen(correlations, points_m[peaks[:_QUICK_PEAKS]])

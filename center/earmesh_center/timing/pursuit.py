@@ -20,7 +20,6 @@ from earmesh_protocol.arrays import Floats
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
 _MOST_FLIPS = 2
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
-_NEWEST_MOMENTS = 2
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
 _HOPELESS_ODDS = -3.0  # below this, no moment of the window will be convincing either
 _BRIEF_PRICE = 1.0  # each further look is a further chance to see a ghost
@@ -63,20 +62,6 @@ class Pursuit:
             before.append(found)
             free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 6)
 
-    def newest(self) -> Iterator[Found]:
-        """Only the sources of the latest step's loudest moments: a cheap way to follow walkers."""
-        loudness = self._window.newest_loudness()
-        free = np.ones((len(loudness), BANDS), np.float32)
-        for _ in range(_NEWEST_MOMENTS):
-            moment = self._moment(loudness)
-            found = self._in_moment(moment, [], free, 0)
-            if found is None:
-                return
-            yield found
-            loudest, loudness = loudness.max(), loudness * (moment == 0)
-            if loudness.max() < 0.7 * loudest:
-                return
-
     def _next(
         self, before: list[Found], free: Floats, least_odds: float, walking: bool
     ) -> Found | None:
@@ -111,7 +96,7 @@ class Pursuit:
         """``(n_frames,)``: 1 at the frame around which the weights are highest, falling to 0."""
         times_s = self._window.frame_times_s
         nearness = np.exp(-0.5 * np.square(np.square((times_s[:, None] - times_s) / _MOMENT_S)))
-        moment = nearness[(nearness @ weights * (weights > 0)).argmax()]
+        moment = nearness[(nearness @ weights).argmax()]
         return (moment * (moment > 0.05)).astype(np.float32)
 
     def _in_moment(

@@ -60,10 +60,10 @@ class Window:
             if feed is None:
                 continue
             has_onsets |= feed.stream.onsets_end > feed.clock.sample_at(step.end_s - BLOCK_S) + 1
-            epoch = (feed.stream.boot, feed.clock.epoch, feed.clock.locked)
+            epoch = (feed.stream.boot, feed.clock.epoch, feed.clock.coherent)
             if self._epochs.get(node) != epoch:
                 self._epochs[node] = epoch
-                self._locked[self._geometry.mics_of_node[node]] = feed.clock.locked
+                self._locked[self._geometry.mics_of_node[node]] = feed.clock.coherent
                 both = self._locked[self._pairs.first] & self._locked[self._pairs.second]
                 self._comparable = self._same_node | both
                 self.scale((self._geometry.node_of_mic != node).astype(np.float32))
@@ -83,14 +83,12 @@ class Window:
             part.spectra *= gains[:, None]
             part.cross = None
 
-    def newest_loudness(self) -> Floats:
-        """``(n_frames,)``: the energy of a step's worth of frames before the last; else zero."""
-        frames = [frame for part in self.slices[-2:] for frame in part.spectra]
-        count = len(self.slices[0].spectra)
-        energies = [np.vdot(frame, frame).real + 1e-9 for frame in frames[-count - 1 : -1]]
-        loudness = np.zeros(len(self.frame_times_s))
-        loudness[len(loudness) - len(energies) - 1 : -1] = energies
-        return loudness
+    def frame(self, index: int) -> Correlations | None:
+        """Of one frame; None if its step, and the one that it reaches back into, hold no onset."""
+        step, frame = divmod(index, len(self.slices[0].spectra))
+        if not any(part.has_onsets for part in self.slices[max(0, step - (not frame)) : step + 1]):
+            return None
+        return self._correlate(self._correlator.cross_spectra([self.slices[step].spectra[frame]]))
 
     def correlations(self) -> Correlations:
         """Of the whole window."""
