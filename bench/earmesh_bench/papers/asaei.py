@@ -1,6 +1,7 @@
 """Figure 3 of Asaei et al. (2014), as printed and with earmesh's spectral model."""
 
 import itertools
+import logging
 import math
 import time
 from collections import defaultdict
@@ -159,6 +160,7 @@ def measure(speech: list[Floats], trials: int) -> Results:
 
 def run(speech: list[Floats], out: Path, trials: int) -> None:
     """Print the tables, and draw Figure 3 and the average AR model of Figure 4."""
+    logging.getLogger("earmesh_center").setLevel(logging.ERROR)
     results = measure(speech, trials)
     print(f"Asaei et al.: % of talkers in the right cell, {trials} trials each")
     print(f"({HEADLINE_FACTOR * trials} for {HEADLINE} with {COUNTS[-1]} talkers and echoes)")

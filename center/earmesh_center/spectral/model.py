@@ -22,6 +22,7 @@ from earmesh_protocol.site import Site
 _SCAN_STEPS = SCAN_FRAMES // frames.FRAMES_A_STEP
 _PEAKS, _SPARE_PEAKS, _CELLS = 16, 4, 36
 _SAME_ATOM_M = 0.025
+_MISFITS_TO_WARN = 8  # windows in a row; a crowd's onset can spoil a few
 _LEAST_CELL_M = 0.25  # the centres of smaller cells would only crowd around the scan's peaks
 _APART_CELLS, _APART_M = 0.66, (0.2, 0.33)  # nearer to a stronger talker lie its side lobes
 _NEAR_M, _NEAR_SIGMA_M = 0.2, 0.025
@@ -49,7 +50,7 @@ class SpectralModel:
         self._pending: list[tuple[float, Complexes]] = []
         self._evidence: deque[tuple[float, Evidence]] = deque()
         self._end_s = -np.inf
-        self._n_steps = 0
+        self._n_steps = self._n_misfits = 0
         self._clock_sigma_s = 0.0
 
     def push(self, step: Step) -> None:
@@ -90,7 +91,9 @@ class SpectralModel:
             return []
         count, duration_s = self._options.n_sources, n_steps * BLOCK_S
         found = talkers(self._joined(), self._apart_m, duration_s)
-        if any(talker.is_heard and math.isinf(talker.sigma_m) for talker in found):
+        if heard := [talker for talker in found if talker.is_heard]:
+            self._n_misfits = self._n_misfits + 1 if math.isinf(heard[0].sigma_m) else 0
+        if self._n_misfits >= (_MISFITS_TO_WARN if self._options.window_steps else 1):
             self._warn_once(
                 "the echoes do not fit the site's room, so sources are marked ambiguous: check"
                 " the room's size and the microphones' places, or use --model timing"
