@@ -182,13 +182,12 @@ class Aligner:
         self._guiding, proven = set(), []
         for index, life in enumerate(lives):
             agrees = tally.agrees[:, index]
-            if life.locked or (support[index] > _GUIDING and share[index] > 0.8 * _SHARE):
+            if life.locked or (support[index] > _GUIDING and share[index] > _SHARE):
                 self._guiding.add(life)
+            holds = support[index] > 1 and share[index] > 0.8 * _SHARE
             enough = support[index] > _PROOF or (agrees & with_locked).sum() >= _N_JOINING
             enough &= share[index] > _SHARE and agrees[tally.linked[:, index]][-3:].sum() >= 2
-            if (enough or (life.locked and support[index] > 1)) and not (
-                life.suspect or life.loose
-            ):
+            if (enough or (life.locked and holds)) and not (life.suspect or life.loose):
                 proven.append(life)
         return proven
 

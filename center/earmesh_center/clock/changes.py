@@ -33,7 +33,7 @@ def find_jumps(history: History, tally: Tally, best: Solution) -> bool:
     trials = []
     for index, cut_s, odd in _cuts(history, tally)[:_MOST_TRIALS]:
         life = history.lives[index]
-        gain, jump_m = _try_cut(history, best, life, cut_s)
+        gain, jump_m = _try_cut(history, best, life, cut_s, odd)
         # Lost samples bring sound earlier. What comes later from one place may be its echo.
         if not -_ROOM_M < jump_m < 0 or tally.n_places(odd) >= _N_PLACES:
             trials.append((gain, jump_m, life, cut_s))
@@ -90,7 +90,8 @@ def _cuts(history: History, tally: Tally) -> list[tuple[int, float, Bools]]:
         for way in (-1,) if life.verified else (-1, 1):
             excess = np.cumsum((at_odds - 1.5 * agrees)[::way])
             odd = (np.arange(len(excess)) <= excess.argmax())[::way]
-            if excess.max() >= _N_ODD and tally.weights @ (agrees & ~odd) >= _N_ODD:
+            n_good, n_bad = tally.weights @ (agrees & ~odd), tally.weights @ (at_odds & ~odd)
+            if excess.max() >= _N_ODD and n_good >= max(_N_ODD, 3 * n_bad):
                 cut_s = tally.ends_s[odd][-1] if way > 0 else tally.ends_s[odd][0] - 1e-3
                 cuts.append((excess.max(), index, cut_s, odd & at_odds))
     return [cut[1:] for cut in sorted(cuts, key=lambda cut: -cut[0])]
@@ -102,12 +103,16 @@ def _after(history: History, life: Life, cut_s: float) -> Life:
     return Life(life.node, cut_s, coarse, life.drift_sigma, life.end_s, loose=life.loose)
 
 
-def _try_cut(history: History, best: Solution, life: Life, cut_s: float) -> tuple[float, float]:
-    """The gain in evidence from a cut, and by how much the sound then comes earlier."""
+def _try_cut(
+    history: History, best: Solution, life: Life, cut_s: float, odd: Bools
+) -> tuple[float, float]:
+    """The gain in evidence from a cut that mends the odd sounds, and how much earlier they are."""
     index = history.lives.index(life)
     lives = list(history.lives)
     lives.insert(index + 1, _after(history, life, cut_s))
     trial = replace(history, lives=lives)
-    solution = trial.solve(trial.sounds(), best.tolerance)
+    sounds = trial.sounds()
+    solution = trial.solve(sounds, best.tolerance)
+    mended = Tally.of(trial, sounds, solution).agrees[odd].any(axis=1).mean() > _FITS
     jump_m = solution.states[index + 1, OFFSET] - solution.states[index, OFFSET]
-    return solution.evidence - best.evidence, float(jump_m)
+    return solution.evidence - best.evidence if mended else -np.inf, float(jump_m)

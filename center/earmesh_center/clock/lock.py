@@ -17,6 +17,7 @@ _LOCK_S = 80e-6
 _UNLOCK_S = 100e-6  # a third of the 0.3 ms that a lock promises
 _CLOSE_S = 250e-6
 _EARLY = 1.5
+_MOST_SHIFT_M = 0.03  # of the poses, that widens those bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Belief:
         return cls(
             lives=list(history.lives),
             lines=[history.map_of(state) for state in mean.reshape(-1, 2)],
-            floor_s2=float(2 * shift_m2 / speed_m_s**2),
+            floor_s2=float(2 * min(shift_m2, _MOST_SHIFT_M**2) / speed_m_s**2),
             now_s=history.now_s,
             covariance=covariance.reshape(n_lives, 2, n_lives, 2) / speed_m_s**2,
             heard_s=[history.now_s + sounds.age_s[column] for column in links.T],

@@ -29,6 +29,7 @@ _KEEP = 4.0  # the log likelihood by which other poses must beat the typed ones
 _N_PLACES = 6.0
 _USEFUL_M = 0.08  # in the distances; rough poses are 0.14 m off
 _N_NEIGHBOURS = 3
+_FITTING = 0.4  # the share of the sounds that must fit
 
 
 def survey(geometry: Geometry, listening: Listening, known: Sequence[KnownPoint] = ()) -> Survey:
@@ -109,7 +110,7 @@ def _conclude(history: History, known: list[KnownPoint], facings: dict[int, Faci
         covariance[np.ix_(present, range(N_STATES), present)] = inverse[lives][:, :, lives]
         surveyed = n_places >= _N_PLACES
         sigma_m = _distance_sigma_m(geometry, covariance, surveyed)
-        surveyed &= sigma_m < _USEFUL_M and bool(np.median(tally.share[lives]) > 0.5)
+        surveyed &= sigma_m < _USEFUL_M and bool(np.median(tally.share[lives]) > _FITTING)
     states *= (surveyed & (not confirmed))[:, None]
     sigmas = np.sqrt(np.einsum("aiai->ai", covariance))
     return Survey(
