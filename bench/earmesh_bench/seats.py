@@ -56,6 +56,5 @@ def command(speech_folder: Path, rooms: int, turns: int) -> None:
         for title, which in ("seats", is_seated), ("new places", ~is_seated):
             for learn, result in results.items():
                 errors = Errors.of(np.array(result)[:, which])
-                click.echo(
-                    f"RT60 {rt60_s} s, {title}, learning {'on ' if learn else 'off'}: {errors}"
-                )
+                switch = "on " if learn else "off"
+                click.echo(f"RT60 {rt60_s} s, {title}, learning {switch}: {errors}")

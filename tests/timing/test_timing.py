@@ -154,3 +154,14 @@ def test_the_api_names_what_is_wrong_with_an_array(audio, rate_hz, cause):
 def test_integers_are_read_at_their_own_full_scale(rng):
     take = takes.talkers(SITE, VOICES, rng)
     assert error_m(replace(take, audio=(take.audio * 32767).astype(np.int16))) < 0.01
+
+
+def test_floor_and_ceiling_echoes_that_coincide_give_no_confident_ghost(rng):
+    site = box_site((6.3, 5.1, 2.6), 0.35)  # everything is at half the room's height
+    errors_m = []
+    for _ in range(10):
+        take = takes.talkers(site, VOICES, rng, duration_s=3, snr_db=15)
+        source = sources_in(take, 1)[0]
+        errors_m.append(math.dist(places_of([source])[0], take.truth_m[0]))
+        assert errors_m[-1] < 0.03 or source.ambiguous
+    assert np.sort(errors_m)[8] < 0.03

@@ -12,6 +12,7 @@ GHOST_SCORE = 10.0
 """What the echoes of a source that was taken out reach."""
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
+_FOCUS_M, _TIE = 1.0, 0.87
 
 
 def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
@@ -31,10 +32,13 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
         odds = (
             SCORE_SLOPE * math.log(score)
             + 2.65 * math.log(max(pick.contrast, 1))
-            + 3.7 * math.log(score / max(pick.rival_score, score / 2))
+            - 3.7 * math.log(max(pick.rival_share, 0.5))
             + 2.85 * math.log(min(max(nearest_m, 0.01), 1.5))
             - 1.2 * math.log(max(strongest_score, score) / score)
             - 17.3
         )
+        is_near = pick.rival_m is not None and math.dist(pick.rival_m, pick.point_m) < _FOCUS_M
+        if is_near and pick.rival_share > _TIE:  # a source and its ghost, in either order
+            odds = min(odds, 1.0)
     odds -= 16 * math.log(max(pick.common_mode, 1))
     return odds if score > NOISE_SCORE else min(odds, -6)

@@ -1,6 +1,6 @@
 """Picks the one source that best explains a set of correlations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,15 +11,17 @@ from earmesh_center.timing.arrivals import Candidates, Sharpener
 from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import around
 from earmesh_center.timing.pairs import Pairs
+from earmesh_center.timing.planes import echo_support
 from earmesh_center.timing.search import Search
 from earmesh_protocol.arrays import Floats
 
 APART_M = 0.35
 """Places closer than this are one source."""
-_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 12, 48
-_CLEAR_LEAD = 0.7  # the search goes deeper unless the runner-up is below this share of the best
+_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 20, 44
+_CLEAR_LEAD = 0.63  # the search goes deeper unless the runner-up is below this share of the best
 _HOPELESS = 0.87  # share of the needed score from which a deeper search does not get there
 _MOST_ATOMS = 8
+_ECHO_WEIGHT = 0.6
 _PULSE = 2.0  # samples; the width of an atom's pulse
 _FIT_WEIGHT = 5.0
 _CLUTTER_LAGS = 40
@@ -40,12 +42,13 @@ class Pick:
     """Pairs between arrays took part; without them there are only bearings."""
     rival_m: Floats | None = None
     """The best other place."""
-    rival_score: float = 0.0
+    rival_share: float = 0.0
+    """Its evidence over this one's."""
 
 
 class Picker:
     def __init__(self, geometry: Geometry, pairs: Pairs, solver: Solver) -> None:
-        self._pairs, self._solver = pairs, solver
+        self._geometry, self._pairs, self._solver = geometry, pairs, solver
         self.search = Search(geometry, pairs)
         self.sharpener = Sharpener(geometry, pairs)
         self.steered_map = np.zeros(self.search.shape, np.float32)
@@ -68,27 +71,27 @@ class Picker:
         if not len(peaks):
             return None
         found = self.sharpener.sharpen(correlations, points_m[peaks[:_QUICK_PEAKS]])
-        ranked = self._distinct(found)
+        ranked = self._distinct(found, found.scores, APART_M)
         first, second, *_ = [*found.scores[ranked], 0]
         linked = correlations.power[self._pairs.n_within :].any()
-        best = ranked[0]
+        scores = found.scores
         if linked and first > _HOPELESS * needed and second > _CLEAR_LEAD * first:
             highest = np.argpartition(-steered, min(_THOROUGH_POINTS, len(steered) - 1))
             more = np.union1d(peaks, highest[:_THOROUGH_POINTS])
-            more = more[np.isfinite(steered[more])]
-            found = self.sharpener.sharpen(correlations, points_m[more])
-            ranked = self._distinct(found)
-            best = self._sparse_choice(found, ranked) if first > needed else ranked[0]
-        rival = next((k for k in ranked if k != best), None)
-        return self.describe(correlations, found, best, rival)
+            found = self.sharpener.sharpen(correlations, points_m[more[np.isfinite(steered[more])]])
+            scores = found.scores
+            if is_worth_it := scores.max() > needed:
+                scores = self._with_echoes(correlations, found)
+            ranked = self._distinct(found, scores, APART_M)
+            if is_worth_it:
+                ranked.insert(0, ranked.pop(self._sparse_choice(found, scores, ranked)))
+        pick = self.describe(correlations, found, ranked[0])
+        if len(ranked) == 1:
+            return pick
+        share = float(scores[ranked[1]] / max(scores[ranked[0]], 1e-9))
+        return replace(pick, rival_m=found.points_m[ranked[1]], rival_share=share)
 
-    def describe(
-        self,
-        correlations: Correlations,
-        found: Candidates,
-        index: int,
-        rival: int | None = None,
-    ) -> Pick:
+    def describe(self, correlations: Correlations, found: Candidates, index: int) -> Pick:
         """One of the candidates as a pick."""
         pairs, times, judges = self._pairs, found.times[index], found.judges[index]
         within, between = slice(pairs.n_within), slice(pairs.n_within, None)
@@ -110,31 +113,46 @@ class Picker:
             contrast=float(contrast),
             common_mode=float(at_zero / max(found.heights[index, within].sum(), noise)),
             linked=linked,
-            rival_m=None if rival is None else found.points_m[rival],
-            rival_score=0.0 if rival is None else float(found.scores[rival]),
         )
 
-    def _distinct(self, found: Candidates) -> list[int]:
+    def _distinct(self, found: Candidates, scores: Floats, apart_m: float) -> list[int]:
         """The best candidate of each place and of each set of delays, best first."""
-        order = np.argsort(-found.scores)
-        same = distances_m(found.points_m[order], found.points_m[order]) < APART_M
+        order = np.argsort(-scores)
+        same = distances_m(found.points_m[order], found.points_m[order]) <= apart_m
         if len(self._pairs.links):
             lags = self._link_lags(found.times[order])
             same |= np.abs(lags[:, None] - lags).max(axis=2) < _PULSE
         return order[same.argmax(axis=1) == np.arange(len(order))].tolist()
 
-    def _sparse_choice(self, found: Candidates, ranked: list[int]) -> int:
-        """The best candidate that sparse recovery keeps.
+    def _with_echoes(self, correlations: Correlations, found: Candidates) -> Floats:
+        """The scores with the support of floor and ceiling, which only close rivals need."""
+        scores = found.scores.copy()
+        close = self._distinct(found, scores, 0)[:_MOST_ATOMS]
+        close = [k for k in close if scores[k] > _CLEAR_LEAD * scores[close[0]]]
+        if len(close) < 2:
+            return scores
+        noise = np.sqrt(correlations.power @ self._pairs.weights**2)
+        for k in close:
+            place = found.points_m[k], found.times[k], found.judges[k]
+            support = echo_support(self._geometry, self._pairs, correlations, *place)
+            scores[k] += _ECHO_WEIGHT * support / noise
+        others = np.setdiff1d(np.arange(len(scores)), close)
+        scores[others] *= (scores[close] / found.scores[close]).min()
+        return scores
+
+    def _sparse_choice(self, found: Candidates, scores: Floats, ranked: list[int]) -> int:
+        """The rank of the best candidate that sparse recovery keeps.
 
         An atom is a pulse at its lag on every link. A ghost borrows its pulses from other
         sources, so they explain it away.
         """
-        atoms = ranked[:_MOST_ATOMS]
+        atoms = [k for k in ranked[:_MOST_ATOMS] if scores[k] >= _CLEAR_LEAD * scores[ranked[0]]]
+        if len(atoms) < 3:  # one other source cannot explain a stronger one away
+            return 0
         lags = self._link_lags(found.times[atoms])
         gram = np.exp(np.square(lags[:, None] - lags) * (-0.25 / _PULSE**2)).mean(axis=2)
-        equations = Gram(gram, found.scores[atoms])
-        solution = self._solver(Problem(equations, non_negative=True, fit_weight=_FIT_WEIGHT))
-        return atoms[(solution.weights > 0).argmax()]
+        problem = Problem(Gram(gram, scores[atoms]), non_negative=True, fit_weight=_FIT_WEIGHT)
+        return int((self._solver(problem).weights > 0).argmax())
 
     def _link_lags(self, times: Floats) -> Floats:
         pair = self._pairs.n_within + self._pairs.link_starts
