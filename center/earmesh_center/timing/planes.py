@@ -34,11 +34,8 @@ def echo_support(
         1 for the pairs to use.
     """
     rows = pairs.n_within + np.flatnonzero(judges[pairs.n_within :])
-    first, second, samples_per_m = (
-        pairs.first[rows],
-        pairs.second[rows],
-        RATE_HZ / geometry.speed_m_s,
-    )
+    first, second = pairs.first[rows], pairs.second[rows]
+    samples_per_m = RATE_HZ / geometry.speed_m_s
     mics = np.union1d(first, second)
     source_m = _place(geometry, geometry.mics_m[mics], times[mics] / samples_per_m, point_m)
     heights_m = np.append(geometry.mics_m[mics, 2], source_m[2])
