@@ -141,7 +141,7 @@ class Tracker:
             self._join_twins(heard)
         chosen = sorted((t for t in heard if t in news), key=lambda t: min(map(_rank, heard[t])))
         sources = (_source(track, heard[track], time_s) for track in chosen[: self._count])
-        return tuple(sorted(sources, key=lambda source: -source.strength))
+        return tuple(sorted(sources, key=lambda source: (not source.name, -source.strength)))
 
     def _forget(self, now_s: float) -> None:
         self._tracks.sort(key=lambda track: (not track.name, -track.heard_s))
@@ -151,12 +151,13 @@ class Tracker:
     def _join_twins(self, heard: dict[_Track, list[Fix]]) -> None:
         """A walker's first syllables, far apart, look like two sources until its path shows."""
         for older, younger in itertools.combinations(sorted(heard, key=lambda t: t.id), 2):
-            if older in heard and younger in heard:
-                if younger.repeats(older) or (not younger.name and older.repeats(younger)):
-                    for sample in younger.path.samples:
-                        older.add(sample)
-                    heard[older] += heard.pop(younger)
-                    self._tracks.remove(younger)
+            if younger.name or older not in heard or younger not in heard:
+                continue
+            if younger.repeats(older) or older.repeats(younger):
+                for sample in younger.path.samples:
+                    older.add(sample)
+                heard[older] += heard.pop(younger)
+                self._tracks.remove(younger)
 
 
 def _surprise(miss_m: float, spread_m: float) -> float:

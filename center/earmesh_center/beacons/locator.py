@@ -15,7 +15,7 @@ from earmesh_center.timing.fit import Fit, fit_position
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 
-SAME_PLACE_M = 0.35
+_APART_M = 0.35
 _LEAST_EVIDENCE = 12.0
 _RIVAL_MARGIN = 2.0
 
@@ -53,10 +53,7 @@ class Locator:
         rivals = np.flatnonzero(votes.scores > votes.scores[best] - _RIVAL_MARGIN)
         distance_m = np.linalg.norm(self._search.points_m[rivals] - fit.position_m, axis=1)
         rival, apart_m = rivals[distance_m.argmax()], np.zeros(3)
-        if (
-            distance_m.max() > SAME_PLACE_M
-            and (other := self._time(values, votes, rival)).is_enough
-        ):
+        if distance_m.max() > _APART_M and (other := self._time(values, votes, rival)).is_enough:
             apart_m = self._fit(other, rival, clock_s).position_m - fit.position_m
         first, last = responses.sounding
         arrival_s = timing.arrivals.time_s + responses.first_lags / RATE_HZ + start_s
@@ -71,7 +68,7 @@ class Locator:
         return replace(
             fix,
             confirmed=bool(locked.all() and fix.sigma_m < 0.05 and fit.misfit < 3),
-            ambiguous=bool(np.linalg.norm(apart_m) > SAME_PLACE_M or fix.sigma_m > 0.5),
+            ambiguous=bool(np.linalg.norm(apart_m) > _APART_M or fix.sigma_m > 0.5),
         )
 
     def _time(self, responses: Floats, votes: Votes, point: int) -> Timing:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from earmesh_center.beacons.history import History
-from earmesh_center.beacons.locator import SAME_PLACE_M, Locator
+from earmesh_center.beacons.locator import Locator
 from earmesh_center.beacons.template import Sound, templates_of
 from earmesh_center.geometry import Geometry
 from earmesh_center.model import Fix, Step
@@ -18,8 +18,9 @@ from earmesh_protocol.constants import BLOCK_S
 _PART_STEPS = 4  # a loudspeaker's clock, 100 ppm off, slips by 1.6 samples in this time
 _LONGEST_STEPS = 16
 _MOST_PARTS = 64
+_GHOST_M = 0.7  # a beacon's floor and ceiling echoes focus this far from it
 _STILL_M = 0.015
-_SMEARED = 0.8  # one step of a still beacon has half the strength of four
+_SMEARED = 0.52  # one step of a still beacon has half the strength of four, or less
 _STRENGTH = 7.1  # noise, talkers and other beacons reach about 3, and 6 in a window of a thousand
 _STRENGTH_IF_COUNTED = 6.0
 
@@ -114,7 +115,7 @@ def merge(beacons: list[Fix], others: list[Fix], n_sources: int | None) -> list[
     if n_sources is not None and len(beacons) >= n_sources:
         return beacons[:n_sources]
     fresh = [fix for fix in others if not any(_same_place(fix, beacon) for beacon in beacons)]
-    return _strongest(beacons + fresh)
+    return beacons + fresh
 
 
 def _is_still(now: Fix | None, before: Fix | None) -> bool:
@@ -122,7 +123,7 @@ def _is_still(now: Fix | None, before: Fix | None) -> bool:
 
 
 def _same_place(one: Fix, other: Fix) -> bool:
-    reach_m = SAME_PLACE_M + 2 * math.hypot(one.sigma_m, other.sigma_m)
+    reach_m = max(_GHOST_M, 3 * math.hypot(one.sigma_m, other.sigma_m))
     return bool(np.linalg.norm(one.position_m - other.position_m) < reach_m)
 
 

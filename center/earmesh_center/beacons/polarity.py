@@ -9,7 +9,7 @@ from earmesh_protocol.arrays import Floats
 _HALF, _FINER = 24, 4
 _TAPER = np.hanning(2 * _HALF)
 _CLEAR = 5.0  # standard deviations of the noise
-_MARGIN = 1.05
+_MARGIN = 1.2
 
 
 def upright(geometry: Geometry, responses: Floats) -> Floats:

@@ -40,7 +40,7 @@ class TimingModel:
         self._fixer = Fixer(geometry, self._correlator.frame_s)
         self._background = Background()
         self._walks = Walks(geometry, self._pairs, self._window, self._pursuit.picker.search)
-        self._clock_sigma_s = np.zeros(geometry.n_nodes)
+        self._clock_sigma_s: Floats = np.zeros(geometry.n_nodes)
         self._follower: Follower | None = None
         self._latest: list[Fix] = []
         self._crowding = 0
@@ -100,7 +100,7 @@ class TimingModel:
             return None
         if self._follower:
             found = self._follower.follow()
-            return found and [self._fix(found)]
+            return [self._fix(found)] if found else None
         if not self._latest:
             return None if self._window.slices[-1].has_onsets or count else []
         return self._walks.follow()

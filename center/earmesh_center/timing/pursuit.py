@@ -18,6 +18,7 @@ from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
 
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
+_CROWD_ODDS = 1.4  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS = 2
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
@@ -47,7 +48,7 @@ class Pursuit:
         self.polisher = Polisher(geometry, pairs)
         self.picker = Picker(geometry, pairs, solver)
         self.echoes = Echoes(pairs)
-        self.polarity = np.ones(len(geometry.mics_m), np.float32)
+        self.polarity: Floats = np.ones(len(geometry.mics_m), np.float32)
         """-1 for each microphone that was found to be wired upside down."""
 
     def sources(self, least_odds: float, *, walking: bool) -> Iterator[Found]:
@@ -56,11 +57,11 @@ class Pursuit:
         ``walking`` says that a source has moved of late.
         """
         before: list[Found] = []
-        free = np.ones((len(self._window.frame_times_s), BANDS), np.float32)
+        free: Floats = np.ones((len(self._window.frame_times_s), BANDS), np.float32)
         while found := self._next(before, free, least_odds, walking):
             yield found
             before.append(found)
-            free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 6)
+            free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 3)
 
     def _next(
         self, before: list[Found], free: Floats, least_odds: float, walking: bool
@@ -124,6 +125,7 @@ class Pursuit:
             return None
         nearest_m = distances_m(pick.point_m, taken_m).min(initial=np.inf)
         odds = log_odds(pick, rivals[0].pick.score if rivals else 0, nearest_m)
+        odds += _CROWD_ODDS * (len(rivals) > 1)
         if not (pick.linked and pick.score > NOISE_SCORE and odds < _RECOGNISED_ODDS):
             return pick, odds
         apart_m = distances_m(self.echoes.places_m, taken_m).min(axis=1, initial=np.inf)

@@ -68,7 +68,9 @@ class Window:
                 self._comparable = self._same_node | both
                 self.scale((self._geometry.node_of_mic != node).astype(np.float32))
         spectra = self._correlator.spectra(step)
-        self.slices.append(Slice(step.end_s, spectra, np.vdot(spectra, spectra).real, has_onsets))
+        self.slices.append(
+            Slice(step.end_s, spectra, float(np.vdot(spectra, spectra).real), has_onsets)
+        )
         ends_s = np.array([part.end_s for part in self.slices])
         if len(ends_s) > _MOST_SLICES:
             worth = (ends_s[2:] - ends_s[:-2]) * [part.energy for part in self.slices[1:-1]]
