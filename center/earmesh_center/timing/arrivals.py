@@ -20,7 +20,7 @@ from earmesh_protocol.constants import RATE_HZ
 _FINE = 4  # steps a sample
 _REACH = 8  # samples either way, 17 cm
 _HALF = _REACH * _FINE
-_TOLERANCE_M = 0.025
+_TOLERANCE_M = 0.032  # how far off an array may be before its shift costs one deviation
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,7 @@ _ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
     ]
 ).T
 _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off
+_HIDDEN = 0.7  # errors that all arrays share, such as of height or temperature, leave no misfit
 _OUTLIER_M, _OUTLIER_PRIOR = 0.1, 0.004
 _UNKNOWN_M = 30.0  # stands for an offset about which nothing is known
 _EDGE_M = 0.3  # an optimum this far outside the area costs one deviation
@@ -87,6 +88,9 @@ def fit_position(
     position_m = np.minimum(np.maximum(position_m, geometry.bounds_m[0]), geometry.bounds_m[1])
     apart_m = places_m - position_m
     spreads_m2 += apart_m[:, :, None] * apart_m[:, None]
+    hidden_m = np.zeros((len(optima), len(priors), 1, 1))
+    hidden_m[:, : len(pose_prior), 0, 0] = _HIDDEN * _ARRAY_ERRORS_M
+    spreads_m2 += hidden_m.reshape(-1, 1, 1) ** 2 * np.eye(3)
     spreads_m2 *= geometry.searched[:, None] & geometry.searched
     elsewhere = weights * (np.vecdot(apart_m, apart_m) > _OTHER_PLACE_M**2)
     freedom = max(1, len(heard) - 1 - np.count_nonzero(geometry.searched))
