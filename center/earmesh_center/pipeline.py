@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import Self
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Pipeline:
         self.models = Models(site, self.geometry, options)
         self.drops: Counter[str] = Counter()
         self._window_steps = options.window_steps
-        self._clocks = clocks
+        self.clocks = clocks
         self._index = {node.name: index for index, node in enumerate(site.nodes)}
         self._joiner = Joiner(len(site.nodes), clocks)
         self._health = Health(site, self.geometry)
@@ -42,6 +43,13 @@ class Pipeline:
         self._wall_offset_s = 0.0
         self._start_s = math.inf
         self._step: Step | None = None
+
+    @classmethod
+    def live(cls, site: Site, options: Options) -> Self:
+        """For free-running nodes, whose blocks carry clock stamps."""
+        from earmesh_center.clock.live import LiveClocks  # a take starts sooner without it
+
+        return cls(site, options, LiveClocks(Geometry.of(site)))
 
     def push(self, block: Block, center_time_ns: int = 0) -> list[Location]:
         """Take a block that arrived at ``center_time_ns``. A bad one is counted in `drops`."""
@@ -76,7 +84,7 @@ class Pipeline:
         return locations
 
     def status(self) -> Status:
-        clocks = [self._clocks.map_of(node) for node in range(self.geometry.n_nodes)]
+        clocks = [self.clocks.map_of(node) for node in range(self.geometry.n_nodes)]
         drops = self.drops + Counter({"too old": self._joiner.too_old})
         return Status(nodes=self._health.status(clocks, self._now_s), drops=drops)
 
@@ -96,7 +104,7 @@ class Pipeline:
 
     def _locate(self, step: Step) -> Location:
         fixes = self.models.locate()
-        self._clocks.observe(step, fixes)
+        self.clocks.observe(step, fixes)
         start_s = max(self._start_s, step.end_s - (self._window_steps or math.inf) * BLOCK_S)
         time_s = (start_s + step.end_s) / 2
         used = np.unique(self.geometry.node_of_mic[step.usable]).tolist()

@@ -16,8 +16,6 @@ import msgpack
 from pydantic import TypeAdapter
 
 from earmesh_center import state
-from earmesh_center.clock.live import LiveClocks
-from earmesh_center.geometry import Geometry
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_protocol.errors import InputError
@@ -174,7 +172,7 @@ class Record:
 
     def replay(self) -> Iterator[Location]:
         """The live run's locations, computed again. What the center has learned is not touched."""
-        pipelines = [Pipeline(s, self.options, LiveClocks(Geometry.of(s))) for s in self.sites]
+        pipelines = [Pipeline.live(site, self.options) for site in self.sites]
         for pipeline, learned in zip(pipelines, self._states, strict=True):
             pipeline.models.restore(learned)
         is_exact = True

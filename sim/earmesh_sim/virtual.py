@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from earmesh_center.clock.live import LiveClocks
-from earmesh_center.geometry import Geometry
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_center.service.pings import ping_due
@@ -35,8 +33,8 @@ class VirtualNetwork:
         self.scene = scene
         self.now_s = 0.0
         self.nodes = [Hardware(scene, node) for node in indices]
-        self.clocks = LiveClocks(Geometry.of(site))
-        self.pipeline = Pipeline(site, options, self.clocks)
+        self.pipeline = Pipeline.live(site, options)
+        self.clocks = self.pipeline.clocks
         self.pipeline.models.restore({})
         self._new_core = partial(NodeCore, rate_hz=RATE_HZ, payload=options.payload)
         self._cores: dict[int, tuple[int, NodeCore]] = {}

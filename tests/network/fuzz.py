@@ -5,8 +5,6 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from earmesh_center.clock.live import LiveClocks
-from earmesh_center.geometry import Geometry
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_node.core import NodeCore
@@ -43,7 +41,7 @@ VALID = record("sketch")
 
 def feed(messages):
     """Send these in the first node's stead. The others must be served, with finite numbers."""
-    pipeline = Pipeline(SITE, Options(), LiveClocks(Geometry.of(SITE)))
+    pipeline = Pipeline.live(SITE, Options())
     locations = []
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         for step, (message, (_, *others)) in enumerate(zip(messages, VALID, strict=True)):

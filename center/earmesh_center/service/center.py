@@ -11,8 +11,6 @@ from pathlib import Path
 from threading import Event
 from typing import Any, Self
 
-from earmesh_center.clock.live import LiveClocks
-from earmesh_center.geometry import Geometry
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_center.record import Recorder
@@ -88,7 +86,7 @@ class Center:
         if options.window_s is None:
             raise InputError("--window all needs a take with an end; a center needs seconds")
         sites = [sites] if isinstance(sites, Site) else sites
-        self.pipelines = [_pipeline(site, options) for site in sites]
+        self.pipelines = [Pipeline.live(site, options) for site in sites]
         self._zone_of = {
             node.name: (pipeline, len(node.mics_m))
             for pipeline in self.pipelines
@@ -206,10 +204,6 @@ class Center:
             outlet.publish(topic("status", zone), status.model_dump_json())
         if self.page:
             self.page.show_status(status)
-
-
-def _pipeline(site: Site, options: Options) -> Pipeline:
-    return Pipeline(site, options, LiveClocks(Geometry.of(site)))
 
 
 def _page(sites: Sequence[Site], address: str, token: str | None) -> Page:
