@@ -135,6 +135,7 @@ def test_a_node_sends_at_most_16_kbit_s_with_all_headers(hosts):
 
 
 def test_fixes_go_on_when_a_tenth_of_the_packets_is_lost(hosts):
+    until(lambda: any(location.locked for location in hosts.locations(0)))
     hosts.lose(10)
     start_s = time.time()
     time.sleep(12)
