@@ -40,5 +40,5 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
         is_near = pick.rival_m is not None and math.dist(pick.rival_m, pick.point_m) < _FOCUS_M
         if is_near and pick.rival_share > _TIE:  # a source and its ghost, in either order
             odds = min(odds, 1.0)
-    odds -= 16 * math.log(max(pick.common_mode, 1))
+    odds -= 16 * math.log(max(pick.bearings.common_mode if pick.bearings else 1, 1))
     return odds if score > NOISE_SCORE else min(odds, -6)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,7 @@ NEAREST_ARRAYS = 8
 """A place is judged by this many arrays, so that cost grows only in step with the site."""
 WITHIN_WEIGHT = 0.3
 """Of pairs within an array, whose peaks are high but broad."""
-_MOST_PAIRS_A_LINK = 25
+_MOST_PAIRS = 25  # of one array or one link; more tell little that is new
 LAG_MARGIN = 28
 """Samples kept beyond the longest physical delay, for tolerance and interpolation."""
 
@@ -47,11 +48,14 @@ class Pairs:
         linked[near[:, :, None], near[:, None]] = True
         links = np.argwhere(np.triu(linked, 1))
 
-        pairs = [(i, j) for mics in members for i in mics for j in mics if i < j]
+        pairs = []
+        for mics in members:
+            every = list(combinations(mics, 2))
+            pairs += every[:: -(-len(every) // _MOST_PAIRS) or 1]
         n_within, link_starts = len(pairs), []
         for a, b in links:
             link_starts.append(len(pairs) - n_within)
-            stride = -(-len(members[a]) * len(members[b]) // _MOST_PAIRS_A_LINK)
+            stride = -(-len(members[a]) * len(members[b]) // _MOST_PAIRS)
             pairs += [
                 (i, j)
                 for m, i in enumerate(members[a])

@@ -8,6 +8,7 @@ from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.solvers import Gram, Problem
 from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.arrivals import Candidates, Sharpener
+from earmesh_center.timing.bearings import BearingJudge, Bearings
 from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import around
 from earmesh_center.timing.pairs import Pairs
@@ -36,14 +37,19 @@ class Pick:
     """Steered power over the spread that independent pairs would give."""
     contrast: float
     """Steered power over the spread at the lags around it, where echoes and ringing lie."""
-    common_mode: float
-    """How much better the pairs within arrays fit no delay at all, as electrical hum does."""
-    linked: bool
-    """Pairs between arrays took part; without them there are only bearings."""
+    bearings: Bearings | None
+    """None if no array has two microphones that took part."""
+    n_links: int
+    """How many took part; without any there are only bearings."""
+    pairs_a_link: float
     rival_m: Floats | None = None
     """The best other place."""
     rival_share: float = 0.0
     """Its evidence over this one's."""
+
+    @property
+    def linked(self) -> bool:
+        return self.n_links > 0
 
 
 class Picker:
@@ -51,6 +57,7 @@ class Picker:
         self._geometry, self._pairs, self._solver = geometry, pairs, solver
         self.search = Search(geometry, pairs)
         self.sharpener = Sharpener(geometry, pairs)
+        self._bearings = BearingJudge(geometry, pairs)
         self.steered_map = np.zeros(self.search.shape, np.float32)
         """Of the latest search for a first source."""
 
@@ -94,25 +101,25 @@ class Picker:
     def describe(self, correlations: Correlations, found: Candidates, index: int) -> Pick:
         """One of the candidates as a pick."""
         pairs, times, judges = self._pairs, found.times[index], found.judges[index]
-        within, between = slice(pairs.n_within), slice(pairs.n_within, None)
-        linked = bool(correlations.power[between].any())
-        contrast = 0.0
-        if linked:
+        between = slice(pairs.n_within, None)
+        used = correlations.power[between] * judges[between] > 0
+        n_links, contrast = 0, 0.0
+        if used.any():
+            n_links = np.count_nonzero(np.logical_or.reduceat(used, pairs.link_starts))
             curves = around(correlations.values[between], pairs.lags(times)[between], _CLUTTER_LAGS)
             curves = np.add.reduceat(curves * judges[between, None], pairs.link_starts)
             height = curves[:, _CLUTTER_LAGS].sum()
             curves[:, _CLUTTER_LAGS - 2 : _CLUTTER_LAGS + 3] = 0
             contrast = height / np.sqrt(np.vdot(curves, curves) / (curves.shape[1] - 5) + 1e-20)
-        noise = np.sqrt(correlations.power[within].sum()) + 1e-9
-        at_zero = correlations.values[within, pairs.max_lag].sum()
         return Pick(
             point_m=found.points_m[index],
             times=times,
             judges=judges,
             score=float(found.scores[index]),
             contrast=float(contrast),
-            common_mode=float(at_zero / max(found.heights[index, within].sum(), noise)),
-            linked=linked,
+            bearings=self._bearings.judge(correlations, found.heights[index], judges),
+            n_links=n_links,
+            pairs_a_link=np.count_nonzero(used) / max(n_links, 1),
         )
 
     def _distinct(self, found: Candidates, scores: Floats, apart_m: float) -> list[int]:
