@@ -58,6 +58,7 @@ class Compass:
         self._geometry, self._bearings = geometry, bearings
         owners = geometry.node_of_mic[bearings.first]
         self._pairs = [np.flatnonzero(owners == node) for node in range(geometry.n_nodes)]
+        self._n_compasses = len(set(owners.tolist()))
         self._heard: list[deque[tuple[Floats, Floats]]] = [
             deque(maxlen=_N_KEPT) for _ in self._pairs
         ]
@@ -77,8 +78,10 @@ class Compass:
             self._heard[node].append((own, place_m))
             typed = self._scores(node, own[None], place_m[None], _AS_TYPED, _YAWS_RAD[_TYPED]).max()
             self.in_doubt |= fitting[node] and typed < _WRONG_AT_ONE_PLACE * own.max(axis=1).mean()
-            if len(self._heard[node]) >= _N_RECENT:
-                gains[node] = self.better(node, _N_RECENT)[0]
+            # One pair, or two witnesses, are more often fooled by an echo.
+            n_sounds = _N_RECENT * (1 if len(own) > 1 and self._n_compasses > 3 else 3)
+            if len(self._heard[node]) >= n_sounds:
+                gains[node] = self.better(node, n_sounds)[0]
         self.turned -= {node for node, gain in gains.items() if gain < 0}
         # A wrong node spoils the crossings by which the others are judged: blame only the worst.
         if max(gains.values(), default=0) > 0:
