@@ -6,7 +6,7 @@ from earmesh_center.timing.pick import Pick
 
 SURE_ODDS = 3.0
 """From here on a source is sure enough to learn from."""
-SCORE_SLOPE = 5.0
+SCORE_SLOPE = 5.15
 """Log odds for each unit of the score's logarithm."""
 GHOST_SCORE = 10.0
 """What the echoes of a source that was taken out reach."""
@@ -25,20 +25,24 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
     nearest_m
         Distance to the nearest stronger source, near which its floor and ceiling echoes focus.
     """
-    score = max(pick.score, 1)
+    score, bearings = max(pick.score, 1), pick.bearings
     if not pick.linked:
-        odds = 4.0 * math.log(score) - 9.4
+        odds = 3.6 * math.log(max(bearings.score if bearings else 1, 1)) - 7.2
     else:
         odds = (
             SCORE_SLOPE * math.log(score)
-            + 2.65 * math.log(max(pick.contrast, 1))
-            - 3.7 * math.log(max(pick.rival_share, 0.5))
-            + 2.85 * math.log(min(max(nearest_m, 0.01), 1.5))
-            - 1.2 * math.log(max(strongest_score, score) / score)
-            - 17.3
+            + 2.2 * math.log(max(pick.contrast, 1))
+            - 4.5 * math.log(max(pick.rival_share, 0.5))
+            + 3.95 * math.log(min(max(nearest_m, 0.01), 1.5))
+            - 1.0 * math.log(max(strongest_score, score) / score)
+            + 3.8 * min(bearings.share - 0.8 if bearings else 0, 0)
+            - 0.25 * math.log(min(pick.n_links, 6) / 6)
+            - 0.6 * math.log(pick.pairs_a_link / 9)
+            - 17.55
         )
         is_near = pick.rival_m is not None and math.dist(pick.rival_m, pick.point_m) < _FOCUS_M
         if is_near and pick.rival_share > _TIE:  # a source and its ghost, in either order
             odds = min(odds, 1.0)
-    odds -= 16 * math.log(max(pick.bearings.common_mode if pick.bearings else 1, 1))
+    if bearings:
+        odds -= 10 * math.log(max(bearings.common_mode, 1))
     return odds if score > NOISE_SCORE else min(odds, -6)
