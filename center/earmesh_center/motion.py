@@ -62,7 +62,7 @@ class Path:
         self.samples = [first]
         self.is_still = False
         self.heading: Line | None = None
-        """Only while it moves."""
+        """Only while it seems to move."""
 
     def add(self, sample: Sample) -> None:
         if any(s.is_same_sound(sample) and s.blur_m <= sample.blur_m for s in self.samples):
@@ -84,6 +84,12 @@ class Path:
                 self.heading = line
             else:
                 self.is_still = line.support > 2.5 and line.speed_m_s < _FASTEST_M_S
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether its heading is sure enough to shift a fix by."""
+        noise_m = max(_FIT_M, 2.5 * min(sample.sigma_m for sample in self.samples))
+        return bool(self.heading and self.heading.speed_m_s * self.heading.spread_s > noise_m)
 
     def nearest(self, time_s: float) -> Sample:
         return min(self.samples, key=lambda sample: abs(sample.time_s - time_s))

@@ -1,11 +1,12 @@
 """Turns fixes into sources with ids and velocities; `docs/tracking.md` has the rules.
 
 Windows overlap, so their fixes are not independent and are never averaged for a source that
-stands still. A walker gives a fix for each syllable, and is placed on a line through them.
+stands still. A walker may give several fixes, and is placed on a line through them.
 """
 
 import itertools
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from earmesh_center.model import Fix
@@ -25,14 +26,18 @@ _SEAT_M = 0.65  # two talkers may be only a little farther apart than this
 _GHOST_M = 0.9  # a walker leaves false fixes up to this far from its path
 _WALK_M_S = 1.4
 _PLACE_S = 0.25
-_COAST_S = 6.0  # how long an unheard walker is expected to keep its course
+_YOUNG_S = 1.0
+_CROSSING_M = 1.0
+_BACKWARDS_M_S = 0.25  # the error of a new course, followed back in time
+_COAST_S = 7.0  # how long an unheard walker is expected to keep its course
 _COURSE_M, _COURSE_M_S = 0.05, 0.1  # how far it strays from that
-_RARE_TURN, _RARE_RETURN = 1.0, 3.0  # log odds
+_RARE_TURN, _RARE_RETURN = 3.0, 4.0  # log odds
 
 
 @dataclass(eq=False)
 class _Track:
     id: int
+    born_s: float
     path: Path
     name: str | None = None
     talked_s: float = -math.inf
@@ -41,6 +46,13 @@ class _Track:
     @property
     def heard_s(self) -> float:
         return self.path.samples[-1].time_s
+
+    def miss_m(self, sample: Sample) -> float:
+        """How far a sample is off its course; infinite if it has none for that time."""
+        heading = self.path.heading
+        if heading is None or abs(sample.time_s - self.heard_s) > _COAST_S:
+            return math.inf
+        return math.dist(sample.position_m, heading.at(sample.time_s))
 
     def cost(self, sample: Sample, name: str | None, is_heard: bool) -> float:
         """Minus the log likelihood that a sample is this source; infinite if it cannot be.
@@ -63,8 +75,9 @@ class _Track:
         )
         if heading and apart_s < _COAST_S:
             spread_m = _COURSE_M + _COURSE_M_S * apart_s * (1 + 3 / heading.support**2)
-            miss_m = math.dist(sample.position_m, heading.at(sample.time_s))
-            stories.append((miss_m, spread_m, min(3 * spread_m, 1.0), apart_s / 4))
+            stories.append(
+                (self.miss_m(sample), spread_m, min(3 * spread_m, _GHOST_M), apart_s / 4)
+            )
         if heading and apart_s < _ACTIVE_S:  # it has turned, or this is its ghost
             reach_m = _HEAD_M + max(0.5, 1.2 * heading.speed_m_s) * apart_s
             if heading.support > 2.5 and sample.duration_s < _SYLLABLE_S:
@@ -102,8 +115,7 @@ class _Track:
             return False
         if own and math.dist(own.velocity_m_s, other.velocity_m_s) > other.speed_m_s / 2:
             return False
-        last = self.path.samples[-1]
-        return math.dist(last.position_m, other.at(last.time_s)) < _HEAD_M
+        return older.miss_m(self.path.samples[-1]) < _HEAD_M
 
 
 class Tracker:
@@ -130,15 +142,17 @@ class Tracker:
             if track is None or cost == math.inf:
                 if fix.ambiguous and not are_distinct and any(t.path.heading for t in heard):
                     continue
-                track = _Track(next(self._ids), Path(sample))
+                track = _Track(next(self._ids), sample.time_s, Path(sample))
                 self._tracks.append(track)
                 news.add(track)
-            if track.add(sample) or fix.name or self._count:
+            if self._is_crossing(track, sample) or track.add(sample) or fix.name or self._count:
                 news.add(track)
             track.name = track.name or fix.name
             heard.setdefault(track, []).append(fix)
         if not are_distinct:
             self._join_twins(heard)
+        for track in heard:
+            self._resume(track, heard)
         chosen = sorted((t for t in heard if t in news), key=lambda t: min(map(_rank, heard[t])))
         sources = (_source(track, heard[track], time_s) for track in chosen[: self._count])
         return tuple(sorted(sources, key=lambda source: (not source.name, -source.strength)))
@@ -148,10 +162,34 @@ class Tracker:
         tracks = self._tracks[:MOST_TRACKS]
         self._tracks = [track for track in tracks if track.name or now_s - track.heard_s < MEMORY_S]
 
+    def _is_crossing(self, track: _Track, sample: Sample) -> bool:
+        """Near another walker, a whole window's fix blends the two, and must not steer either."""
+        return (
+            track.path.heading is not None
+            and sample.duration_s > _PHRASE_S
+            and any(
+                other.miss_m(sample) < _CROSSING_M for other in self._tracks if other is not track
+            )
+        )
+
+    def _resume(self, young: _Track, heard: Container[_Track]) -> None:
+        """Give a new walker the id of one that fell silent on the way from which it comes."""
+        if young.name or young.heard_s - young.born_s > _ACTIVE_S or not young.path.is_moving:
+            return
+        for old in self._tracks:
+            last, silent_s = old.path.samples[-1], young.born_s - old.heard_s
+            if old.name or old.path.is_still or old in heard or silent_s < 0:
+                continue
+            if young.miss_m(last) < _HEAD_M + _BACKWARDS_M_S * silent_s:
+                young.id, young.born_s = old.id, old.born_s
+                self._tracks.remove(old)
+                return
+
     def _join_twins(self, heard: dict[_Track, list[Fix]]) -> None:
         """A walker's first syllables, far apart, look like two sources until its path shows."""
         for older, younger in itertools.combinations(sorted(heard, key=lambda t: t.id), 2):
-            if younger.name or older not in heard or younger not in heard:
+            is_grown = younger.name or younger.heard_s - younger.born_s > _YOUNG_S
+            if is_grown or older not in heard or younger not in heard:
                 continue
             if younger.repeats(older) or older.repeats(younger):
                 for sample in younger.path.samples:
@@ -178,11 +216,11 @@ def _source(track: _Track, fixes: list[Fix], time_s: float) -> Source:
     fix = min(fixes, key=_rank)
     position_m, sigma_m, path = fix.position_m, fix.sigma_m, track.path
     velocity_m_s = (0.0, 0.0, 0.0) if path.is_still else None
-    if path.heading and (line := path.line(time_s, _PLACE_S)):
+    if path.is_moving and (line := path.line(time_s, _PLACE_S)):
         position_m, velocity_m_s = line.at(time_s), tuple(line.velocity_m_s.round(3).tolist())
         unsure_s = math.hypot(0.02, 0.25 * (time_s - path.nearest(time_s).time_s))
         sigma_m = math.hypot(sigma_m, line.scatter_m, line.speed_m_s * unsure_s)
-    for timely in fixes if len(fixes) > 1 or path.heading else ():
+    for timely in fixes if path.heading else ():  # a fix for this very time needs no line
         if timely.duration_s > _SYLLABLE_S and abs(timely.time_s - time_s) < 0.01:
             position_m, sigma_m = timely.position_m, timely.sigma_m
     x, y, z = position_m.round(4).tolist()

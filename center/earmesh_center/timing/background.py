@@ -10,6 +10,7 @@ LEARNED_S = 20.0
 """A place that has sounded evenly for this long is background."""
 _MOST_S = 2 * LEARNED_S
 _EVEN = 0.7  # share of the window's frames; speech fills under half
+_STILL_EVEN = 0.5  # of a place that has been even before; a talker's onsets dent a fan
 _FADING = 0.1  # seconds lost each second
 _RADIUS_M = 0.3
 _MOST_PLACES = 16
@@ -34,7 +35,7 @@ class Background:
             if fill > _EVEN:
                 kept = self.places[np.argsort(-self.places[:, 3])[: _MOST_PLACES - 1]]
                 self.places = np.vstack([kept, [*fix.position_m, BLOCK_S]])
-        elif fill > _EVEN:
+        elif fill > _STILL_EVEN:
             self.places[place, :3] += 0.05 * (fix.position_m - self.places[place, :3])
             self.places[place, 3] = min(self.places[place, 3] + BLOCK_S, _MOST_S)
         elif alone:
