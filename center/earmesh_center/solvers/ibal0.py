@@ -78,9 +78,14 @@ def _descend(problem: Problem, last_sigma: float) -> tuple[Numbers, bool]:
             if norm == 0 or curvature <= 0:
                 break
             gain = float(np.vdot(descent, direction).real)
-            weights = weights + gain / curvature * direction
-            if problem.non_negative:
-                np.maximum(weights, 0, out=weights)
+            move = gain / curvature * direction
+            if problem.non_negative and (move < -weights).any():
+                # Clipping bends the step, which among coherent atoms can lead uphill.
+                move = np.maximum(move, -weights)
+                down, bend = np.vdot(descent, move), np.vdot(move, normal(move) + slope * move)
+                if bend > 2 * down:
+                    move, direction = move * (max(down, 0) / max(bend, 1e-30)), None
+            weights = weights + move
             last_norm = norm
             converged = gamma * gain * gain / curvature < settled
             if converged:
