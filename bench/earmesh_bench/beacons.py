@@ -77,7 +77,7 @@ def _cases(room: _Room, speech: list[Floats]) -> dict[str, Callable[[int], list[
 
     def once(place: int, reference: Floats, drift_ppm: float = 0) -> list[float]:
         played = soxr.resample(reference, RATE_HZ, RATE_HZ * (1 + drift_ppm * 1e-6))
-        audio = room.heard(np.pad(played, (room.rng.integers(8000), 3000)), place)
+        audio = room.heard(np.pad(played, (int(room.rng.integers(8000)), 3000)), place)
         return room.errors_m(room.recorded(audio, 10), {place: reference})
 
     def four(place: int, signal: Callable[[int], Floats]) -> list[float]:

@@ -59,7 +59,11 @@ class TimingModel:
     def locate(self) -> list[Fix]:
         """A walker gives one fix for each of its moments, so there may be more than the count."""
         heard = self._glance()
-        self._latest = heard = self._walks.refine(self._search()) if heard is None else heard
+        if heard is None:
+            heard = self._search()
+            if self._options.window_s is not None:  # a whole take has no one time to follow
+                heard = self._walks.refine(heard)
+        self._latest = heard
         self._background.fade()
         inside = [fix for fix in heard if not self._geometry.is_excluded(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]

@@ -21,13 +21,14 @@ from earmesh_center.timing.search import Search
 from earmesh_center.timing.window import Window
 from earmesh_protocol.arrays import Floats, Ints
 
-_MEMORY_S, _LONGEST_WINDOW_S = 1.6, 3.1
+_MEMORY_S = 1.6
 _PACE_M_S = 1.5
 _MOST_PATHS = 3
 _FLOOR, _STEP_PRICE = 1.0, 0.3  # deviations of a frame's map, as are the next
 _NOISE = 4.3  # what noise reaches somewhere near a path
 _OWNED, _HEARD = 5.5, 7.0
 _EVIDENCE, _LATER_EVIDENCE, _FIX_EVIDENCE = 5.0, 7.0, 4.0
+_BEST = 0.95  # of its frame's highest score; on the way between two talkers a path has less
 _GAIN = 1.15  # of a walker's path over the best place that stands still
 _SAME_M, _ON_PATH_M, _NEAR_M, _GHOST_M = 0.05, 0.2, 0.35, 1.2
 _LASTING_S = 0.35  # a longer sound from one place does not come from a walker
@@ -77,7 +78,7 @@ class Walks:
         for fix in fixes:
             is_restless |= fix in brief and self._is_new(fix)
             self._places_m.append(fix.position_m)
-        if not (is_restless and 0 < np.ptp(self._window.frame_times_s) < _LONGEST_WINDOW_S):
+        if not (is_restless and 0 < np.ptp(self._window.frame_times_s) < _MEMORY_S):
             return fixes
         self._sure = [fix for fix in fixes if not fix.ambiguous]
         paths = list(self._paths())
@@ -101,7 +102,7 @@ class Walks:
 
     def _update(self) -> None:
         times_s = self._window.frame_times_s
-        oldest_s = min(times_s[0], times_s[-1] - _MEMORY_S) - 1e-3
+        oldest_s = times_s[-1] - _MEMORY_S
         self._frames = [frame for frame in self._frames if frame.time_s > oldest_s]
         newest_s = self._frames[-1].time_s if self._frames else -math.inf
         for index in np.flatnonzero(times_s > newest_s + 1e-3).tolist():
@@ -130,7 +131,8 @@ class Walks:
             cells = best_path(worth.reshape(-1, *self._search.shape), reach)
             heights = scores[rows, cells]
             # Two places may be two talkers who take turns; a third between them shows a walk.
-            moves = _count_places(points_m[cells[heights > _OWNED]]) + self.is_walking > 2
+            is_there = heights > np.maximum(_OWNED, _BEST * scores.max(axis=1))
+            moves = _count_places(points_m[cells[is_there]]) + self.is_walking > 2
             moves = moves and worth[rows, cells].sum() > _GAIN * worth.sum(axis=0).max()
             path = _Path(times_s, points_m[cells], heights, moves)
             evidence = np.maximum(heights - _OWNED, 0).sum() + _FIX_EVIDENCE * bool(self._own(path))
