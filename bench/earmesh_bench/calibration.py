@@ -18,6 +18,7 @@ from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.survey.poses import survey
 from earmesh_center.survey.result import KnownPoint, Survey
 from earmesh_protocol.arrays import Floats
+from earmesh_protocol.errors import InputError
 from earmesh_protocol.site import Site
 from earmesh_sim.render import render
 from earmesh_sim.scene import Scene
@@ -98,13 +99,13 @@ def _dechorate(folder: Path, speech: list[Floats], rng: np.random.Generator) -> 
         site, audio = parts[0].site, np.concatenate([take.audio for take in parts])
         typed = roughly(site, rng)
         with TemporaryDirectory() as files:
-            better, found = _surveyed(typed, tours.write_files(site, audio, rng, Path(files))[0])
-        verdict = "surveyed" if found.is_enough else "not enough"
-        yield (
-            f"dEchorate, {len(site.nodes)} arrays: {verdict}, "
-            f"{sum(bool(node.facing) for node in found.nodes)} layouts changed; distances "
-            f"{distance_error_m(typed, site):.3f} m off, then {distance_error_m(better, site):.3f}"
-        )
+            try:
+                better = _surveyed(typed, tours.write_files(site, audio, rng, Path(files))[0])[0]
+                verdict = f"then {distance_error_m(better, site):.3f} m"
+            except InputError:
+                verdict = "and the data are not enough"
+        off_m = distance_error_m(typed, site)
+        yield f"dEchorate, {len(site.nodes)} arrays: {off_m:.3f} m off, {verdict}"
 
 
 @click.command()

@@ -57,7 +57,7 @@ def free_running(
     """Each node's channels from its own start and at its own rate, with its true line."""
     nodes = []
     for mics in Geometry.of(site).mics_of_node:
-        first = int(rng.integers(latest_s * RATE_HZ))
+        first = int(rng.integers(round(latest_s * RATE_HZ)))
         line = ClockMap(first / RATE_HZ, RATE_HZ * (1 + rng.uniform(-_DRIFT, _DRIFT)))
         nodes.append((soxr.resample(audio[first:, mics], RATE_HZ, line.rate_hz, "MQ"), line))
     return nodes

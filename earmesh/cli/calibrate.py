@@ -18,7 +18,7 @@ from earmesh_center.geometry import Geometry
 from earmesh_center.options import Options
 from earmesh_center.state import StateFile
 from earmesh_center.survey.poses import Listening, survey
-from earmesh_center.survey.report import describe, shortfall
+from earmesh_center.survey.report import describe
 from earmesh_center.survey.result import KnownPoint
 from earmesh_protocol.errors import InputError
 from earmesh_protocol.keys import Keyring
@@ -105,9 +105,10 @@ def command(
         listening = _from_live_nodes(site, keyring_of(site_path, keys), address, seconds or 0)
 
     logger.info("Surveying; this takes about a tenth of the take's length.")
-    found = survey(Geometry.of(site), listening, points)
-    if not (found.is_enough or any(node.facing for node in found.nodes)):
-        raise InputError(f"{site_path}: {shortfall(found)} Nothing was written.")
+    try:
+        found = survey(Geometry.of(site), listening, points)
+    except InputError as error:
+        raise InputError(f"{site_path}: {error} Nothing was written.") from None
     moved = {node.name: pose.mics_m for node, pose in zip(site.nodes, found.nodes, strict=True)}
     write_moved(site_path, output, moved)
     for line in describe(site, found):

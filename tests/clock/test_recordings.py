@@ -113,3 +113,11 @@ def test_walkers_and_small_nodes_lock_too(n_nodes, n_mics, sources):
     aligner, end_s, spread_s = listened(site, render(scene))
     assert all(line.locked and line.trusted for line in aligner.maps(end_s))
     assert spread_s < 0.0003
+
+
+def test_microphones_that_are_wired_upside_down_neither_mislead_nor_are_blamed(toured):
+    signs = np.ones(12, np.float32)
+    signs[[1, 9]] = -1
+    aligner, end_s, spread_s = listened(toured[0].site, toured[1][:480_000] * signs)
+    assert all(line.locked and line.trusted for line in aligner.maps(end_s))
+    assert spread_s < 0.0002

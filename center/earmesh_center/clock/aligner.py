@@ -112,6 +112,10 @@ class Aligner:
         self._belief = Belief.of(history, sounds, solutions)
         self._likely = self._proven(tally)
         locked = self._belief.locked(history.now_s, self._likely)
+        # A few of the nodes can fit a wrong line exactly, so a first lock takes enough of them.
+        n_nodes = len({life.node for life in self._guiding if not life.loose} - self.compass.turned)
+        if len(locked) < min(n_nodes, N_NEAR) and not any(life.locked for life in locked):
+            locked = {}
         for life in history.lives:
             life.locked = life in locked
             life.verified |= life.locked
@@ -130,7 +134,7 @@ class Aligner:
                 likely = [life for life in self._likely if life in lives and self._is_heard(life)]
                 close = self._belief.close(time_s, [*likely, *locked])
                 locked = close | locked if close.keys() >= locked.keys() else locked
-        return [life and self._tell(life, locked.get(life, life.coarse)) for life in lives]
+        return [self._tell(x, locked.get(x, x.coarse)) if x else None for x in lives]
 
     def line_of(self, life: Life) -> ClockMap:
         """The best guess at a life's line, verified or not."""

@@ -13,6 +13,8 @@ from earmesh_protocol.constants import RATE_HZ
 _FINE = 4  # steps a sample
 _MOST_PAIRS = 15  # an array
 _MOST_POINTS = 3000
+_CLEAR, _UPSIDE_DOWN = 4.5, 5.0  # standard deviations of one peak, and of their sum
+_FORGETTING = 0.98
 _FINEST_M = 0.12
 _SHARPNESS = 0.6  # log likelihood for one standard deviation of the steered sum
 _LEAST_SPREAD_M = 0.15
@@ -22,7 +24,7 @@ class Bearings:
     def __init__(self, geometry: Geometry) -> None:
         pairs: list[tuple[int, int]] = []
         for array in range(len(geometry.arrays_m)):
-            own = list(combinations(np.flatnonzero(geometry.array_of_mic == array), 2))
+            own = list(combinations(np.flatnonzero(geometry.array_of_mic == array).tolist(), 2))
             pairs += own[:: -(-len(own) // _MOST_PAIRS) or 1]
         self.first, self.second = np.array(pairs, int).reshape(-1, 2).T
         width_m = 2 * np.linalg.norm(geometry.levers_m, axis=1).max()
@@ -33,6 +35,9 @@ class Bearings:
         times_s = geometry.travel_time_s(self.points_m)
         self._table = self.columns(times_s.T[self.first] - times_s.T[self.second])
         self._table += (2 * self._reach * _FINE + 1) * np.arange(len(pairs))[:, None]
+        mics = np.arange(len(geometry.mics_m))[:, None]
+        self._incidence = ((mics == self.first) | (mics == self.second)).astype(float)
+        self._skew = np.zeros(len(pairs))
         nodes = np.arange(geometry.n_nodes)[:, None]
         self._owners = (geometry.node_of_mic[self.first] == nodes).astype(np.float32)
 
@@ -46,6 +51,18 @@ class Bearings:
         curves = correlate(spectra[self.first], spectra[self.second])
         lags = np.arange(-self._reach - TAPS, self._reach + TAPS + 1)
         return curves[:, lags] @ upsampler(self._reach, _FINE)
+
+    def polarity(self, correlations: Floats) -> Floats:
+        """``(n_mics,)``: -1 for those whose pairs, so far, have had troughs in place of peaks."""
+        peaks, troughs = correlations.max(axis=1), -correlations.min(axis=1)
+        clear = np.maximum(peaks, troughs) > _CLEAR
+        self._skew[clear] = _FORGETTING * self._skew[clear] + (peaks - troughs)[clear]
+        signs = np.ones(self._incidence.shape[0], np.float32)
+        while True:  # each flip raises the sum over pairs, so this ends
+            margins = self._incidence @ (self._skew * signs[self.first] * signs[self.second])
+            if margins.min() > -_UPSIDE_DOWN:
+                return signs
+            signs[margins.argmin()] *= -1
 
     def maps(self, correlations: Floats) -> Floats:
         """``(n_nodes, n_points)``: each node's correlations, steered to every point."""

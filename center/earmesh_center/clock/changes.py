@@ -91,7 +91,7 @@ def _cuts(history: History, tally: Tally) -> list[tuple[int, float, Bools]]:
             excess = np.cumsum((at_odds - 1.5 * agrees)[::way])
             odd = (np.arange(len(excess)) <= excess.argmax())[::way]
             n_good, n_bad = tally.weights @ (agrees & ~odd), tally.weights @ (at_odds & ~odd)
-            if excess.max() >= _N_ODD and n_good >= max(_N_ODD, 3 * n_bad):
+            if excess.max() >= _N_ODD and n_good >= _N_ODD and n_good >= 3 * n_bad:
                 cut_s = tally.ends_s[odd][-1] if way > 0 else tally.ends_s[odd][0] - 1e-3
                 cuts.append((excess.max(), index, cut_s, odd & at_odds))
     return [cut[1:] for cut in sorted(cuts, key=lambda cut: -cut[0])]

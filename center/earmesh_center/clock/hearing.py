@@ -35,6 +35,7 @@ _WALKING_GAIN = 1.2
 _SLOPES_COST = 1.0  # the clarity that the choice among slopes brings by chance
 _SLACK_M = 0.04
 _N_WALKING = 5  # arrays
+_N_FREQS = BLOCK_SAMPLES // 2 + 1
 _STILL = Framing(np.ones(BLOCK_SAMPLES, np.float32), (np.arange(4) - 1.5) * BLOCK_SAMPLES)
 
 
@@ -105,12 +106,7 @@ class Ears:
             Covariance of the maps' errors.
         """
         geometry, time_s = self._geometry, step.end_s - SPAN_S / 2
-        signs = step.usable * step.polarity
-        spectra = np.zeros((len(signs), len(_STILL.ages), BLOCK_SAMPLES // 2 + 1), np.complex64)
-        for feed, mics, since in zip(step.feeds, geometry.mics_of_node, since_s, strict=True):
-            if feed is not None:
-                spectra[mics] = _STILL.spectra(feed, time_s, since) * signs[mics, None, None]
-        within = self._bearings.correlate(spectra)
+        spectra, signs, within = self._upright(step, time_s, since_s)
         place_m, spread_m2 = self._bearings.place(self.compass.steered(within))
         live = np.append(spectra.any(axis=(1, 2)), False)[self._members]
         ranges_m = distances_m(place_m, geometry.arrays_m)
@@ -151,6 +147,25 @@ class Ears:
             counts_s[slot, live[heard[slot]]] = (counts + peaks.lags[slot]) / RATE_HZ
         moved = peaks is not still
         return Sighting(time_s, step.end_s, place_m, nearest, clarity, counts_s, moved)
+
+    def _upright(
+        self, step: Step, time_s: float, since_s: Sequence[float]
+    ) -> tuple[Complexes, Floats, Floats]:
+        """Each microphone's spectra and polarity, and the correlations within the arrays.
+
+        The timing model's verdict on an array is taken where it has one. A survey runs without it.
+        """
+        geometry, bearings = self._geometry, self._bearings
+        spectra = np.zeros((len(step.usable), len(_STILL.ages), _N_FREQS), np.complex64)
+        for feed, mics, since in zip(step.feeds, geometry.mics_of_node, since_s, strict=True):
+            if feed is not None:
+                spectra[mics] = _STILL.spectra(feed, time_s, since)
+        spectra[~step.usable] = 0
+        within = bearings.correlate(spectra)
+        judged = np.isin(geometry.array_of_mic, geometry.array_of_mic[step.polarity < 0])
+        signs = np.where(judged, step.polarity, bearings.polarity(within))
+        spectra[signs < 0] *= -1
+        return spectra, signs, within * (signs[bearings.first] * signs[bearings.second])[:, None]
 
 
 def _follow(arrays: list[_Array], time_s: float, smeared: Ints, doubt: Floats) -> _Peaks:

@@ -50,7 +50,7 @@ class Belief:
         towards *= (links / (np.linalg.norm(towards, axis=-1) + 1e-6))[..., None]
         towards = towards.sum(axis=0) / links.sum(axis=0).clip(1)[:, None]
 
-        effective = np.zeros((n_lives, 2, n_lives, N_STATES))
+        effective: Floats = np.zeros((n_lives, 2, n_lives, N_STATES))
         each = np.arange(n_lives)
         effective[each, 0, each, OFFSET] = effective[each, 1, each, DRIFT] = 1
         effective[each, 0, each, SHIFT] = towards

@@ -153,7 +153,7 @@ class Scout:
             return
         patterns = [self._pattern(node, lines[node], time_s) for node in nodes]
         for anchors in [placed] if placed else [[node] for node in nodes[:2]]:
-            template, matched = sum(patterns[node] for node in anchors), False
+            template, matched = np.sum([patterns[node] for node in anchors], axis=0), False
             for node in nodes:
                 late_s = None if node in anchors else lateness_s(patterns[node], template)
                 if late_s is not None and not (node == 0 and not placed):

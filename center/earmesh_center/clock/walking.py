@@ -51,4 +51,4 @@ def moving_peak(beams: Complexes, doubt: Floats) -> Floats:
     slopes = (planes[np.arange(len(a))[:, None], :, near] * [[0.9], [1], [0.9]]).max(axis=1)
     padded = np.insert(slopes, [_N_SLOPES // 2] * _N_SLOPES, 0, axis=1)  # so that none wraps round
     steps = common_peak(padded, np.eye(len(beams)) * _N_SLOPES**2)
-    return delays[:, None] + steps[:, None] * _SLOPE_STEP * FRAMING.ages
+    return np.outer(steps, _SLOPE_STEP * FRAMING.ages) + delays[:, None]

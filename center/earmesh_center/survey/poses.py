@@ -8,13 +8,14 @@ import numpy as np
 from earmesh_center.clock.aligner import EXACT, TAPED, Aligner
 from earmesh_center.clock.facing import Facing, turned
 from earmesh_center.clock.history import History
-from earmesh_center.clock.solve import N_STATES, SHIFT, YAW, Solution, Sounds, Tolerance
+from earmesh_center.clock.solve import SHIFT, YAW, Solution, Sounds, Tolerance
 from earmesh_center.clock.tally import Tally
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.model import Step
-from earmesh_center.survey.result import KnownPoint, NodeSurvey, Survey
+from earmesh_center.survey.result import ADVICE, KnownPoint, NodeSurvey, Survey
 from earmesh_protocol.arrays import Bools, Floats
 from earmesh_protocol.constants import BLOCK_S
+from earmesh_protocol.errors import InputError
 
 Listening = Callable[[Geometry, Aligner], Iterator[Step]]
 """Plays the take once from its start, and gives the aligner each node's coarse line."""
@@ -35,29 +36,25 @@ _FITTING = 0.4  # the share of the sounds that must fit
 def survey(geometry: Geometry, listening: Listening, known: Sequence[KnownPoint] = ()) -> Survey:
     """The poses that fit the sound, with the typed ones as the prior and the frame.
 
-    The take is heard once to mend each grossly wrong layout, once to find the poses roughly, and
-    once more with the beams steered by those poses.
+    The take is heard once to find the poses roughly, again after each grossly wrong layout is
+    mended, and once more with the beams steered by the poses that were found.
+
+    Raises
+    ------
+    InputError
+        If the sound is not varied enough to improve on rough poses.
     """
     facings: dict[int, Facing] = {}
     aligner, start_s = _hear(geometry, listening)
-    while facing := _worst_facing(aligner, geometry.n_nodes, facings):
-        facings[facing[0]] = facing[1]
-        geometry = _with(geometry, facing[0], facing[1].of(_levers_m(geometry, facing[0])))
+    while wrong := _worst_facing(aligner, geometry.n_nodes, facings):
+        node, facing = wrong
+        facings[node] = facing
+        geometry = _with(geometry, node, facing.of(_levers_m(geometry, node)))
         aligner, start_s = _hear(geometry, listening)
-    known = [p._replace(start_s=p.start_s + start_s, stop_s=p.stop_s + start_s) for p in known]
-    found = _conclude(aligner.history, known, facings)
-    if found.is_enough:
-        better = replace(geometry, mics_m=np.concatenate([node.mics_m for node in found.nodes]))
-        if (better.array_of_mic == geometry.array_of_mic).all():
-            history = _hear(better, listening)[0].history
-            found = _conclude(replace(history, geometry=geometry), known, facings)
-    return replace(
-        found,
-        unheard=[
-            p._replace(start_s=p.start_s - start_s, stop_s=p.stop_s - start_s)
-            for p in found.unheard
-        ],
-    )
+    found = _conclude(aligner.history, known, start_s, facings)
+    better = replace(geometry, mics_m=np.concatenate([node.mics_m for node in found.nodes]))
+    history = replace(_hear(better, listening)[0].history, geometry=geometry)
+    return _conclude(history, known, start_s, facings)
 
 
 def _hear(geometry: Geometry, listening: Listening) -> tuple[Aligner, float]:
@@ -90,49 +87,53 @@ def _with(geometry: Geometry, node: int, levers_m: Floats) -> Geometry:
     return replace(geometry, mics_m=mics_m)
 
 
-def _conclude(history: History, known: list[KnownPoint], facings: dict[int, Facing]) -> Survey:
-    geometry, nodes = history.geometry, range(history.geometry.n_nodes)
-    states, covariance = np.zeros((len(nodes), N_STATES)), np.zeros((len(nodes), N_STATES) * 2)
-    n_places, unheard, confirmed = np.zeros(len(nodes)), known, False
-    surveyed, sigma_m = np.zeros(len(nodes), bool), np.inf
-    if history.sightings:
-        history = replace(history, lives=[replace(life, locked=False) for life in history.lives])
-        sounds = history.sounds()
-        sounds, unheard = _pinned(history, sounds, _converged(history, sounds, ROUGH), known)
-        best, confirmed = _likeliest(history, sounds)
-        tally = Tally.of(history, sounds, best)
-        heard = [history.present[node] for node in nodes if node in history.present]
-        present, lives = [life.node for life in heard], [history.lives.index(x) for x in heard]
-        for index, life in enumerate(history.lives):
-            n_places[life.node] = max(n_places[life.node], tally.n_places(tally.agrees[:, index]))
-        states[present] = best.states[lives]
-        inverse = np.linalg.inv(best.precision).reshape(best.states.shape * 2)
-        covariance[np.ix_(present, range(N_STATES), present)] = inverse[lives][:, :, lives]
-        surveyed = n_places >= _N_PLACES
-        sigma_m = _distance_sigma_m(geometry, covariance, surveyed)
-        surveyed &= sigma_m < _USEFUL_M and bool(np.median(tally.share[lives]) > _FITTING)
-    states *= (surveyed & (not confirmed))[:, None]
+def _conclude(
+    history: History, known: Sequence[KnownPoint], start_s: float, facings: dict[int, Facing]
+) -> Survey:
+    """Solve with the poses free. A node that has heard too few places keeps its own."""
+    if not history.sightings:
+        raise _not_enough(0)
+    geometry, n_nodes = history.geometry, history.geometry.n_nodes
+    history = replace(history, lives=[replace(life, locked=False) for life in history.lives])
+    sounds = history.sounds()
+    sounds, unheard = _pinned(history, sounds, _converged(history, sounds, ROUGH), known, start_s)
+    best, is_confirmed = _likeliest(history, sounds)
+
+    tally, present = Tally.of(history, sounds, best), history.present
+    latest = np.array([[present.get(n) is life for life in history.lives] for n in range(n_nodes)])
+    own = np.array([life.node for life in history.lives]) == np.arange(n_nodes)[:, None]
+    n_places = np.array([tally.n_places(tally.agrees @ lives) for lives in own])
+    inverse = np.linalg.inv(best.precision).reshape(best.states.shape * 2)
+    covariance = np.einsum("ak,kilj,bl->aibj", latest, inverse, latest, optimize=True)
+    surveyed = n_places >= _N_PLACES
+    sigma_m = _distance_sigma_m(geometry, covariance, surveyed)
+    if sigma_m > _USEFUL_M or np.median(tally.share) < _FITTING:
+        raise _not_enough(n_places.max())
+
+    states = (latest & surveyed[:, None] & (not is_confirmed)) @ best.states
     sigmas = np.sqrt(np.einsum("aiai->ai", covariance))
-    return Survey(
-        nodes=[
+    nodes = []
+    for node, (state, sigma) in enumerate(zip(states, sigmas, strict=True)):
+        levers_m = turned(_levers_m(geometry, node), state[YAW])
+        nodes.append(
             NodeSurvey(
-                mics_m=geometry.centres_m[node]
-                + states[node, SHIFT]
-                + turned(_levers_m(geometry, node), states[node, YAW]),
-                shift_m=states[node, SHIFT],
-                shift_sigma_m=sigmas[node, SHIFT],
-                yaw_rad=float(states[node, YAW]),
-                yaw_sigma_rad=float(sigmas[node, YAW]),
+                mics_m=geometry.centres_m[node] + state[SHIFT] + levers_m,
+                shift_m=state[SHIFT],
+                shift_sigma_m=sigma[SHIFT],
+                yaw_rad=float(state[YAW]),
+                yaw_sigma_rad=float(sigma[YAW]),
                 facing=facings.get(node),
                 n_places=float(n_places[node]),
                 is_surveyed=bool(surveyed[node]),
             )
-            for node in nodes
-        ],
-        n_places=float(n_places.max()),
-        distance_sigma_m=sigma_m,
-        is_confirmed=confirmed and bool(surveyed.any()),
-        unheard=unheard,
+        )
+    return Survey(nodes, sigma_m, is_confirmed, unheard)
+
+
+def _not_enough(n_places: float) -> InputError:
+    return InputError(
+        "the data are not enough: the sound was not varied enough to survey the nodes (separate "
+        f"places that fit: about {n_places:.0f}), or the typed poses are too far off. {ADVICE}"
     )
 
 
@@ -158,11 +159,11 @@ def _likeliest(history: History, sounds: Sounds) -> tuple[Solution, bool]:
 
 
 def _pinned(
-    history: History, sounds: Sounds, free: Solution, known: list[KnownPoint]
+    history: History, sounds: Sounds, free: Solution, known: Sequence[KnownPoint], start_s: float
 ) -> tuple[Sounds, list[KnownPoint]]:
     """The sounds with those from known points held there, and the points that have none."""
     places_m, spreads_m, unheard = sounds.places_m.copy(), sounds.spreads_m.copy(), []
-    times_s = history.now_s + sounds.age_s
+    times_s = history.now_s + sounds.age_s - start_s
     agrees = Tally.of(history, sounds, free).agrees.any(axis=1)
     for point in known:
         edge_s = min(_EDGE_S, (point.stop_s - point.start_s) / 8)

@@ -5,45 +5,34 @@ import math
 import numpy as np
 
 from earmesh_center.clock.facing import Facing
-from earmesh_center.survey.result import NodeSurvey, Survey
+from earmesh_center.survey.result import ADVICE, NodeSurvey, Survey
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.site import Site
 
 _GOOD_M = 0.03
-_ADVICE = "Talk for longer, and from more places: near each node, along the walls, in the middle."
-
-
-def shortfall(found: Survey) -> str:
-    """Why a survey could not judge the poses."""
-    return (
-        f"the sound was not varied enough to survey the nodes: the data are not enough, with "
-        f"about {found.n_places:.0f} separate places that fit. {_ADVICE}"
-    )
 
 
 def describe(site: Site, found: Survey) -> list[str]:
     """A line for each change, with one standard deviation, and a verdict."""
-    lines = []
+    lines, n_places = [], max(pose.n_places for pose in found.nodes)
     for node, pose in zip(site.nodes, found.nodes, strict=True):
         if pose.facing:
             lines.append(f"{node.name}: {_mend(node.mics_m, pose.facing, pose.yaw_rad)}; mended")
-        if found.is_enough and not (found.is_confirmed and pose.is_surveyed):
+        if not (found.is_confirmed and pose.is_surveyed):
             lines.append(f"{node.name}: {_change(pose)}")
     lines += [
         f"The known point {point.position_m} was not used: nothing was heard near it "
         f"from {point.start_s:g} to {point.stop_s:g} s."
         for point in found.unheard
     ]
-    if not found.is_enough:
-        return [*lines, f"The positions are kept: {shortfall(found)}"]
     if found.is_confirmed:
         lines.append("The typed positions fit the sound as well as any others, and are kept.")
     lines.append(
-        f"Sound from about {found.n_places:.0f} places gives the distances between nodes "
+        f"Sound from about {n_places:.0f} places gives the distances between nodes "
         f"to ±{found.distance_sigma_m:.3f} m."
     )
     if found.distance_sigma_m > _GOOD_M:
-        lines.append(f"The sound was not varied enough for better. {_ADVICE}")
+        lines.append(f"The sound was not varied enough for better. {ADVICE}")
     return lines
 
 

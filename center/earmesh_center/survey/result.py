@@ -6,6 +6,8 @@ from typing import NamedTuple
 from earmesh_center.clock.facing import Facing
 from earmesh_protocol.arrays import Floats
 
+ADVICE = "Talk for longer, and from more places: near each node, along the walls, in the middle."
+
 
 class KnownPoint(NamedTuple):
     """A stretch of the take, in seconds from its start, whose sound came from a measured place."""
@@ -36,15 +38,9 @@ class NodeSurvey:
 @dataclass(frozen=True, eq=False)
 class Survey:
     nodes: list[NodeSurvey]
-    n_places: float
     distance_sigma_m: float
     """The mean deviation of the distances between neighbouring nodes."""
     is_confirmed: bool
     """The typed poses fit the sound as well as any others, and are kept."""
     unheard: list[KnownPoint]
     """Known points that were not used: no sound, or none near that place, was found then."""
-
-    @property
-    def is_enough(self) -> bool:
-        """Whether the sound was varied enough to judge the poses."""
-        return any(node.is_surveyed for node in self.nodes)
