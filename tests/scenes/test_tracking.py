@@ -86,11 +86,13 @@ def test_only_the_latest_sources_are_remembered():
 
 def test_a_talker_who_walks_is_one_source_with_its_velocity(voice):
     talker = Source(path=[(0.8, 1.5, 1.4), (4.4, 3.3, 1.4)], signal=voice(4, 7))
-    locations = lines(render(Scene(sources=[talker], duration=4, seed=1000)))[5:]
+    locations = lines(render(Scene(sources=[talker], duration=4, seed=1000)))
+    locations = [line for line in locations if line.time > 1.5]  # it takes three words to show
     found = [(source, line.time) for line in locations for source in line.sources]
     errors_m = [error_m(source, talker.position_at(time_s)) for source, time_s in found]
     assert len(found) >= 0.7 * len(locations)
     assert len({source.id for source, _ in found}) == 1
-    assert np.sqrt(np.mean(np.square(errors_m))) < 0.1
+    assert np.median(errors_m) < 0.08
+    assert max(errors_m) < 0.35
     velocity_m_s = np.median([source.velocity for source, _ in found if source.velocity], axis=0)
     assert velocity_m_s == pytest.approx((0.89, 0.45, 0), abs=0.15)

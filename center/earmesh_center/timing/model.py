@@ -32,7 +32,9 @@ _MOST_CROWDING = 16  # each step with several sources keeps one later step from 
 
 class TimingModel:
     def __init__(self, geometry: Geometry, options: Options, band_hz: tuple[float, float] | None):
-        self._geometry, self._options = geometry, options
+        self._area, self._options = geometry, options
+        # A source just outside the area must be found there, or it would leave a ghost inside.
+        geometry = geometry.with_surroundings()
         self._pairs = Pairs.of(geometry)
         self._correlator = Correlator(geometry, self._pairs, band_hz)
         self._window = Window(geometry, self._pairs, self._correlator, options.window_steps)
@@ -65,7 +67,7 @@ class TimingModel:
                 heard = self._walks.refine(heard)
         self._latest = heard
         self._background.fade()
-        inside = [fix for fix in heard if not self._geometry.is_excluded(fix.position_m)]
+        inside = [fix for fix in heard if self._area.holds(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]
         if count := self._options.n_sources:  # a fan that is really there is better than a guess
             sure = [fix for fix in fixes if not fix.ambiguous]
@@ -75,7 +77,11 @@ class TimingModel:
 
     def heat_map(self) -> Floats:
         """``(n_x, n_y)`` over the area: the latest steered map, from 0 to 1."""
-        plan = self._pursuit.picker.steered_map.max(axis=2)
+        picker = self._pursuit.picker
+        grid_m = picker.search.points_m.reshape(*picker.search.shape, 3)[:, :, 0, :2]
+        apart_m = np.abs(grid_m.clip(*self._area.bounds_m[:, :2]) - grid_m)
+        inside = apart_m <= picker.search.cell_m / 2
+        plan = picker.steered_map.max(axis=2)[inside[:, 0, 0]][:, inside[0, :, 1]]
         return ((plan - plan.mean()) / max(np.ptp(plan), 8 * plan.std(), 1e-9)).clip(0, 1)
 
     def state(self) -> dict[str, Floats]:
@@ -118,9 +124,7 @@ class TimingModel:
             heard.append((found, fix := self._fix(found)))
             if self._options.learn and fix.confirmed and not found.is_brief:
                 self._pursuit.echoes.learn(found.correlations, found.polished.times, fix.position_m)
-            wanted += not (
-                self._geometry.is_excluded(fix.position_m) or self._background.holds(fix)
-            )
+            wanted += self._area.holds(fix.position_m) and not self._background.holds(fix)
             if count and wanted >= count and (not found.is_brief or found.odds < 0):
                 break
         is_crowded = sum(found.odds > 0 for found, _ in heard) > 1
