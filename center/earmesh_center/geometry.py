@@ -1,6 +1,6 @@
 """A site as arrays, and the travel of sound through it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +10,8 @@ from earmesh_protocol.arrays import Bools, Floats, Ints
 from earmesh_protocol.site import Site
 
 ARRAY_SIZE_M = 0.3
+_SURROUNDINGS_M = 2.0
+_EDGE_M = 0.25  # a source this little outside the area still counts as in it
 
 
 def distances_m(points_m: Floats, mics_m: Floats) -> Floats:
@@ -29,6 +31,7 @@ class Geometry:
     bounds_m: Floats  # (2, 3), the low and the high corner of the search
     excluded_m: Floats  # (n_boxes, 2, 3)
     speed_m_s: float
+    room_m: tuple[float, float, float] | None = None
 
     @classmethod
     def of(cls, site: Site) -> Self:
@@ -40,7 +43,20 @@ class Geometry:
             bounds_m=site.area.bounds_m,
             excluded_m=np.array(boxes, float).reshape(-1, 3, 2).transpose(0, 2, 1),
             speed_m_s=site.speed_m_s,
+            room_m=site.room.size if site.room else None,
         )
+
+    def with_surroundings(self) -> Self:
+        """With the area grown, in the plane, into the nearby parts of the room that it leaves out.
+
+        Without a room, that is as far as the microphones reach.
+        """
+        reach_m = np.array([self.mics_m.min(axis=0), self.mics_m.max(axis=0)])
+        if self.room_m:
+            reach_m = np.array([(0, 0, 0), self.room_m])
+        outwards = np.array([[-1, -1, 0], [1, 1, 0]])
+        gaps_m = ((reach_m - self.bounds_m) * outwards).clip(0, _SURROUNDINGS_M)
+        return replace(self, bounds_m=self.bounds_m + outwards * gaps_m * (gaps_m > _EDGE_M))
 
     @cached_property
     def n_nodes(self) -> int:
@@ -91,6 +107,12 @@ class Geometry:
         points_m = points_m[..., None, :]
         inside = (points_m >= self.excluded_m[:, 0]) & (points_m <= self.excluded_m[:, 1])
         return np.asarray(inside.all(axis=-1).any(axis=-1))
+
+    def holds(self, point_m: Floats) -> bool:
+        """Whether a source at a point ``(3,)`` is one to report."""
+        low_m, high_m = self.bounds_m
+        is_inside = ((point_m > low_m - _EDGE_M) & (point_m < high_m + _EDGE_M)).all()
+        return bool(is_inside and not (len(self.excluded_m) and self.is_excluded(point_m)))
 
     def cell_centres_m(self, cell_m: float) -> Floats:
         """``(n_x, n_y, n_z, 3)``: centres at ``low + (i + 1/2) * cell`` that cover the area."""

@@ -165,3 +165,14 @@ def test_floor_and_ceiling_echoes_that_coincide_give_no_confident_ghost(rng):
         errors_m.append(math.dist(places_of([source])[0], take.truth_m[0]))
         assert errors_m[-1] < 0.03 or source.ambiguous
     assert np.sort(errors_m)[8] < 0.03
+
+
+def test_a_talker_outside_the_area_leaves_no_ghost_in_it(rng):
+    site = with_area(SITE, y=(0, 2))
+    outside, inside = (
+        takes.talkers(site, VOICES, rng, duration_s=2, places_m=np.array([[2.0, y, 1.4]]))
+        for y in (2.8, 1.2)
+    )
+    assert sources_in(outside) == ()
+    found_m = places_of(sources_in(replace(inside, audio=inside.audio + outside.audio)))
+    np.testing.assert_allclose(found_m, inside.truth_m, atol=0.02)
