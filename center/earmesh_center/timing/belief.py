@@ -12,6 +12,7 @@ GHOST_SCORE = 10.0
 """What the echoes of a source that was taken out reach."""
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
+_BY_WIRE = 1.25  # a sound that fits no delay this much better than its place did not come by air
 _FOCUS_M, _TIE = 1.0, 0.87
 
 
@@ -43,6 +44,6 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
         is_near = pick.rival_m is not None and math.dist(pick.rival_m, pick.point_m) < _FOCUS_M
         if is_near and pick.rival_share > _TIE:  # a source and its ghost, in either order
             odds = min(odds, 1.0)
-    if bearings:
-        odds -= 10 * math.log(max(bearings.common_mode, 1))
-    return odds if score > NOISE_SCORE else min(odds, -6)
+    common_mode = max(bearings.common_mode if bearings else 1, 1)
+    odds -= 10 * math.log(common_mode)
+    return odds if score > NOISE_SCORE and common_mode < _BY_WIRE else min(odds, -6)

@@ -18,7 +18,8 @@ from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
 
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
-_CROWD_ODDS = 1.4  # a room with two talkers likely holds a third, and each has fewer cells
+_MISS_PRICE = 0.7
+_CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS = 2
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
@@ -58,8 +59,20 @@ class Pursuit:
         """
         before: list[Found] = []
         free: Floats = np.ones((len(self._window.frame_times_s), BANDS), np.float32)
-        while found := self._next(before, free, least_odds, walking):
-            yield found
+        missed = False
+        while True:
+            # In a crowd, a loud talker's ghost may outrank a faint talker: look past one.
+            may_miss = len(before) > 1 and not missed
+            least = (
+                min(least_odds, _HOPELESS_ODDS) if may_miss else least_odds + _MISS_PRICE * missed
+            )
+            found = self._next(before, free, least, walking)
+            if found is None:
+                return
+            if found.odds > least_odds:
+                yield found
+            else:
+                missed = True
             before.append(found)
             free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 3)
 
