@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 from earmesh.recordings import locate_recordings
+from earmesh.takes import locate
 from earmesh_bench import tours
 from earmesh_bench.cases import FOLDER, Errors, read_speech
 from earmesh_bench.takes import misplaced
@@ -94,17 +95,20 @@ def _starts(speech: list[Floats], rng: np.random.Generator, trials: int) -> Iter
 
 def _fixes(speech: list[Floats], rng: np.random.Generator, trials: int) -> Iterator[str]:
     for walks in (False, True):
-        live, files = [], []
+        live, files, shared = [], [], []
         for _ in range(max(1, trials // 25)):
             scene = _scene(box_site(), speech, rng, walks=walks)
             locations = VirtualNetwork(scene).run(scene.duration)
             live += tours.errors_m(scene, (line for line in locations if line.time > _WARM_S))
+            audio = render(scene)
+            shared += tours.errors_m(scene, locate(scene.site, audio, RATE_HZ))
             with TemporaryDirectory() as folder:
-                paths, start_s = tours.write_files(scene.site, render(scene), rng, Path(folder), 3)
+                paths, start_s = tours.write_files(scene.site, audio, rng, Path(folder), 3)
                 files += tours.errors_m(scene, locate_recordings(scene.site, paths), start_s)
         name = "a walker" if walks else "a talker who stands"
         yield f"{name}, live, after {_WARM_S:.0f} s: {Errors.of(live)}"
         yield f"{name}, from files, every line: {Errors.of(files)}"
+        yield f"{name}, the same sound on one clock: {Errors.of(shared)}"
 
 
 def _hour(speech: list[Floats], rng: np.random.Generator, trials: int) -> Iterator[str]:

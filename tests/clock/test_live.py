@@ -97,11 +97,16 @@ def test_a_slip_that_no_stamp_shows_is_noticed_and_mended(run):
     assert is_sound(run(SLIP_S, 132)[-1])
 
 
-def test_a_node_that_never_sends_does_not_keep_the_others_from_locking():
+def test_four_of_five_nodes_lock_and_lock_again_after_a_power_cut():
     site = box_site(rt60=0.2, n_nodes=5)
-    sources = tuple(tours.tour(site, [], np.random.default_rng(2), 20))
-    network = VirtualNetwork(
-        Scene(site=site, sources=sources, faults=[Fault(kind="off", node="node1")])
-    )
-    assert any(location.locked for location in network.run(40))
+    sources = tuple(tours.tour(site, [], np.random.default_rng(2), 40))
+    absent = [Fault(kind="off", node="node1")]
+    network = VirtualNetwork(Scene(site=site, sources=sources, faults=absent))
+    assert any(location.locked for location in network.run(35))
     assert network.clocks.map_of(0) is None
+
+    now_s = network.now_s
+    cuts = [Fault(kind="off", node=n.name, start=now_s + 1, stop=now_s + 2) for n in site.nodes[1:]]
+    network.scene = network.scene.replace(faults=absent + cuts)
+    assert not list(network.run(4))[-1].locked
+    assert any(location.locked for location in network.run(35))

@@ -24,11 +24,12 @@ EXACT = Tolerance(shift_m=0.001, yaw_rad=0.002, height_m=0.02, path_m=0.001)
 
 _GUIDING, _PROOF = 2.5, 6.0  # independent sounds before a line steers the search, and may lock
 _N_JOINING = 3  # sounds shared with a locked group that prove a node
-_SHARE = 0.5
+_SHARE = 0.5  # of a node's sounds that must agree
+_LONG = 90  # sightings, beyond which a solve is so dear that batches grow with the square
 _WIDEN, _GIVE_UP = 2, 10  # sounds that a node may miss before it is searched for, and unlocked
-_BATCH = 3  # sightings for each solve: twice as many when locked, and more in a long history
-_N_LATELY = 12
-_NOVEL_S = 60.0
+_BATCH = 3  # sightings for each solve; twice as many when locked
+_N_LATELY = 12  # sightings after a restart that are each solved at once
+_NOVEL_S = 60.0  # after which a place is new again
 
 
 class Aligner:
@@ -79,11 +80,8 @@ class Aligner:
         sighting = self._hear(step)
         checking = any(life.locked for life in history.present.values())
         if sighting is None:
-            return (
-                Outcome.DOUBT
-                if (checking and sounding) or self.compass.in_doubt
-                else Outcome.NOTHING
-            )
+            doubtful = (checking and sounding) or self.compass.in_doubt
+            return Outcome.DOUBT if doubtful else Outcome.NOTHING
         history.add(sighting)
         self._count_missed(sighting, step.usable)
         lives, n_all = history.present.values(), len(history.sightings)
@@ -92,7 +90,7 @@ class Aligner:
         lately_s = history.sightings[-_N_LATELY:][0].end_s
         joining = any(life.start_s > lately_s and not life.locked for life in lives)
         batch = 1 if odd or joining else _BATCH * (1 + self.is_locked)
-        if len(history.fresh) >= max(batch, n_all**2 // 8000):
+        if len(history.fresh) >= max(batch, n_all**2 // _LONG**2):
             self.update()
         if self._news or joining:
             return Outcome.NEWS
@@ -111,14 +109,7 @@ class Aligner:
         self._tolerance = best.tolerance
         self._belief = Belief.of(history, sounds, solutions)
         self._likely = self._proven(tally)
-        locked = self._belief.locked(history.now_s, self._likely)
-        # A few of the nodes can fit a wrong line exactly, so a first lock takes enough of them.
-        n_nodes = len({life.node for life in self._guiding if not life.loose} - self.compass.turned)
-        if len(locked) < min(n_nodes, N_NEAR) and not any(life.locked for life in locked):
-            locked = {}
-        for life in history.lives:
-            life.locked = life in locked
-            life.verified |= life.locked
+        self._lock(self._belief)
         self._news = self._is_news(tally, n_fresh, self._belief.wanting(history.now_s))
         history.prune(sounds, best, self._capacity)
 
@@ -194,6 +185,20 @@ class Aligner:
             if (enough or (life.locked and holds)) and not (life.suspect or life.loose):
                 proven.append(life)
         return proven
+
+    def _lock(self, belief: Belief) -> None:
+        """Lock the present lives that are in phase. A past one need only have been proven."""
+        history = self.history
+        present = set(history.present.values())
+        locked = belief.locked(history.now_s, [life for life in self._likely if life in present])
+        # A few of the nodes can fit a wrong line exactly, so a first lock takes enough of them.
+        willing = {life.node for life in self._guiding & present if not life.loose}
+        enough = len(locked) >= min(len(willing - self.compass.turned), N_NEAR)
+        if not (enough or any(life.locked for life in locked)):
+            locked = {}
+        for life in history.lives:
+            life.locked = life in locked
+            life.verified |= life.locked or (life not in present and life in self._likely)
 
     def _is_heard(self, life: Life) -> bool:
         return self._missed[life.node] < _GIVE_UP

@@ -15,6 +15,7 @@ from earmesh_protocol.arrays import Bools
 _N_ODD = 3  # sounds in a row
 _N_DOUBTFUL = 8.0  # sounds, before a low share counts
 _FITS = 0.6
+_N_BESIDE, _GOOD = 10, 0.65  # the sounds on the other side of a cut, and the share that must fit
 _MOST_TRIALS = 4
 _CLEARLY = 8.0  # in log likelihood
 _JUMPED = 3.0  # a needless cut costs seconds; a missed one gives wrong fixes
@@ -90,8 +91,9 @@ def _cuts(history: History, tally: Tally) -> list[tuple[int, float, Bools]]:
         for way in (-1,) if life.verified else (-1, 1):
             excess = np.cumsum((at_odds - 1.5 * agrees)[::way])
             odd = (np.arange(len(excess)) <= excess.argmax())[::way]
-            n_good, n_bad = tally.weights @ (agrees & ~odd), tally.weights @ (at_odds & ~odd)
-            if excess.max() >= _N_ODD and n_good >= _N_ODD and n_good >= 3 * n_bad:
+            beside = agrees[(agrees | at_odds) & ~odd][::way][:_N_BESIDE]
+            was_good = tally.weights @ (agrees & ~odd) >= _N_ODD and beside.mean() > _GOOD
+            if excess.max() >= _N_ODD and was_good:
                 cut_s = tally.ends_s[odd][-1] if way > 0 else tally.ends_s[odd][0] - 1e-3
                 cuts.append((excess.max(), index, cut_s, odd & at_odds))
     return [cut[1:] for cut in sorted(cuts, key=lambda cut: -cut[0])]

@@ -12,13 +12,14 @@ from earmesh_protocol.arrays import Floats
 _YAWS_RAD = np.radians(np.arange(-180, 180, 10))
 _TYPED = np.abs(_YAWS_RAD) < np.radians(25)  # the joint solve copes with less
 _N_RECENT, _N_KEPT = 8, 400  # sounds
-_HEARD = 4.0  # standard deviations of a node's own peaks, and of the others' crossing
+_HEARD = 4.5  # standard deviations of a node's own peaks, and of the others' crossing
 _N_NEAR = 4  # nodes that are judged by one sound
 _SIMPLER = 0.93  # the share of the best score at which a simpler account is preferred
 _WRONG = 0.6  # the share below which the typed layout is rejected
 _WRONG_AT_ONE_PLACE = 0.3  # where an echo may outdo the direct sound
+_NEAR_M = 1.0  # closer to a node, a small error in the crossing is a large one in the bearing
 _VARIED_M = 0.7
-_LEAST_GAIN = 1.0  # standard deviations, for each pair and sound
+_LEAST_GAIN = 1.4  # standard deviations, for each pair and sound
 
 
 def turned(levers_m: Floats, yaw_rad: Floats | float) -> Floats:
@@ -75,6 +76,8 @@ class Compass:
             if witnesses.sum() < 2 or not len(own) or own.max(axis=1).mean() < _HEARD / 2:
                 continue
             place_m = self._bearings.points_m[(total - fitting[node] * maps[node]).argmax()]
+            if np.linalg.norm(place_m - self._geometry.centres_m[node]) < _NEAR_M:
+                continue
             self._heard[node].append((own, place_m))
             typed = self._scores(node, own[None], place_m[None], _AS_TYPED, _YAWS_RAD[_TYPED]).max()
             self.in_doubt |= fitting[node] and typed < _WRONG_AT_ONE_PLACE * own.max(axis=1).mean()

@@ -61,6 +61,11 @@ class Life:
     verified: bool = False
     """It has been locked at some time, which vouches for all of its sounds."""
 
+    @property
+    def settled(self) -> bool:
+        """Whether a solve may start from its state, and need not search afresh."""
+        return self.locked or (self.verified and self.end_s < math.inf)
+
 
 @dataclass(eq=False)
 class History:
@@ -132,7 +137,7 @@ class History:
         counts_s[lives < 0] = np.nan
         places_m = np.array([self.places_m.get(s, s.place_m) for s in self.sightings])
         fresh = np.array([sighting not in self.places_m for sighting in self.sightings])
-        locked = np.array([life.locked for life in self.lives])
+        settled = np.array([life.settled for life in self.lives])
 
         # Sounds from one place share its echoes, and those of one second share their samples.
         near = distances_m(places_m, places_m) < SAME_PLACE_M
@@ -148,7 +153,7 @@ class History:
             walking=np.array([sighting.walking for sighting in self.sightings]),
             counts_m=(counts_s - times_s[:, None, None]) * speed_m_s,
             wander_m=2 * wander_s(times_s - self.now_s) * speed_m_s,
-            unsettled=fresh[:, None] | ~locked[lives],
+            unsettled=fresh[:, None] | ~settled[lives],
         )
 
     def solve(
@@ -160,7 +165,7 @@ class History:
         """Solve afresh what is not locked, or go on from ``warm``. Nothing is changed."""
         if warm is None:
             states = self._states()
-            states[[not (life.locked or life.loose) for life in self.lives], 2:] = 0
+            states[[not (life.settled or life.loose) for life in self.lives], 2:] = 0
             places_m = np.array([self.places_m.get(s, s.place_m) for s in self.sightings])
             settled = (~sounds.unsettled & (sounds.clarity > 0)).sum(axis=1) > 2
             start = states, np.where(settled[:, None], places_m, sounds.places_m)

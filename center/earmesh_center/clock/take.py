@@ -122,7 +122,6 @@ class Scout:
     def __init__(self, geometry: Geometry, reels: list[Reel], aligner: Aligner) -> None:
         self._geometry, self._reels, self._aligner = geometry, reels, aligner
         self._checked_s = -math.inf
-        self._lines: list[ClockMap] = []
         aligner.restart(0, -math.inf, ClockMap(sigma_s=1e-6, locked=False), 1e-8)
         for node in range(1, geometry.n_nodes):
             unknown = ClockMap(sigma_s=_JUMP_S, locked=False)

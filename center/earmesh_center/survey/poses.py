@@ -94,7 +94,9 @@ def _conclude(
     if not history.sightings:
         raise _not_enough(0)
     geometry, n_nodes = history.geometry, history.geometry.n_nodes
-    history = replace(history, lives=[replace(life, locked=False) for life in history.lives])
+    history = replace(
+        history, lives=[replace(life, locked=False, verified=False) for life in history.lives]
+    )
     sounds = history.sounds()
     sounds, unheard = _pinned(history, sounds, _converged(history, sounds, ROUGH), known, start_s)
     best, is_confirmed = _likeliest(history, sounds)
