@@ -12,6 +12,8 @@ ModelName = Literal["auto", "timing", "fingerprint", "spectral"]
 SolverName = Literal["ibal0", "bomp", "iht", "l1l2", "bsbl"]
 StructureName = Literal["block", "harmonic", "ar"]
 
+LONG_WINDOW_S = 1.6
+"""A longer window is for sources that stand still: each place in it is a source of its own."""
 MAX_WINDOW_S = 600
 MAX_SOURCES = 32
 MAX_REFERENCES = 32

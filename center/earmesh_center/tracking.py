@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from earmesh_center.model import Fix
 from earmesh_center.motion import Path, Sample
-from earmesh_center.options import Options
+from earmesh_center.options import LONG_WINDOW_S, Options
 from earmesh_protocol.messages import Source
 
 MEMORY_S = 300.0
@@ -123,6 +123,7 @@ class Tracker:
 
     def __init__(self, options: Options) -> None:
         self._count = options.n_sources
+        self._is_long = (options.window_s or math.inf) > LONG_WINDOW_S
         self._tracks: list[_Track] = []
         self._ids = itertools.count(1)
 
@@ -133,7 +134,7 @@ class Tracker:
         self._forget(end_s)
         heard: dict[_Track, list[Fix]] = {}
         news: set[_Track] = set()
-        are_distinct = self._count is not None and len(fixes) <= self._count
+        are_distinct = self._is_long or len(fixes) <= (self._count or 0)
         for fix in sorted(fixes, key=_turn):
             sample = Sample(fix.time_s, tuple(fix.position_m.tolist()), fix.sigma_m, fix.duration_s)
             free = (t for t in self._tracks if not (are_distinct and t in heard))

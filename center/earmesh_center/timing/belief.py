@@ -13,6 +13,7 @@ GHOST_SCORE = 10.0
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 _BY_WIRE = 1.25  # a sound that fits no delay this much better than its place did not come by air
+_LEAST_SHARE = 0.35
 _FOCUS_M, _TIE = 1.0, 0.87
 
 
@@ -46,4 +47,5 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
             odds = min(odds, 1.0)
     common_mode = max(bearings.common_mode if bearings else 1, 1)
     odds -= 10 * math.log(common_mode)
-    return odds if score > NOISE_SCORE and common_mode < _BY_WIRE else min(odds, -6)
+    is_wired = bearings and (common_mode > _BY_WIRE or bearings.share < _LEAST_SHARE)
+    return odds if score > NOISE_SCORE and not is_wired else min(odds, -6)

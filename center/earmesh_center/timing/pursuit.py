@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from earmesh_center.geometry import Geometry, distances_m
+from earmesh_center.options import LONG_WINDOW_S
 from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.belief import GHOST_SCORE, NOISE_SCORE, SURE_ODDS, log_odds
 from earmesh_center.timing.correlate import Correlations
@@ -18,7 +19,7 @@ from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
 
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
-_MISS_PRICE = 0.7
+_NEAR_MISS, _MISS_PRICE = (-1.2, -4.0), 0.5  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS = 2
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
@@ -59,20 +60,20 @@ class Pursuit:
         """
         before: list[Found] = []
         free: Floats = np.ones((len(self._window.frame_times_s), BANDS), np.float32)
-        missed = False
+        missed: Found | None = None
         while True:
-            # In a crowd, a loud talker's ghost may outrank a faint talker: look past one.
-            may_miss = len(before) > 1 and not missed
-            least = (
-                min(least_odds, _HOPELESS_ODDS) if may_miss else least_odds + _MISS_PRICE * missed
-            )
-            found = self._next(before, free, least, walking)
+            # A loud talker's ghost may outrank a faint talker, and two talkers who are equally
+            # loud put each other in doubt. So one near miss does not end the search.
+            lenience = _MISS_PRICE if missed else _NEAR_MISS[len(before) > 1]
+            found = self._next(before, free, least_odds + lenience, walking)
             if found is None:
                 return
-            if found.odds > least_odds:
-                yield found
+            if found.odds <= least_odds:
+                missed = found
             else:
-                missed = True
+                yield found
+                if missed and missed is before[-1] and missed.odds > _NEAR_MISS[0]:
+                    yield replace(missed, odds=0.0)
             before.append(found)
             free = free / (1 + (found.coherence.clip(0, 100) / _OWNED) ** 3)
 
@@ -84,6 +85,8 @@ class Pursuit:
         walking = walking or len(lasting) < len(before)
         hope = min(least_odds, _HOPELESS_ODDS) if walking or not before else least_odds
         if before:
+            if np.ptp(self._window.frame_times_s) > LONG_WINDOW_S:
+                return self._measure(self._window.residual(free), before, free, least_odds)
             found = self._measure(self._window.residual(free), lasting, free, hope)
         else:
             found = self._first(free, hope)
