@@ -148,7 +148,7 @@ _PARTS = {"starts": _starts, "fixes": _fixes, "hour": _hour}
 @click.argument("speech_folder", metavar="SPEECH", type=FOLDER)
 @click.option("--only", type=click.Choice(list(_PARTS)), multiple=True)
 @click.option("--trials", type=click.IntRange(1), default=100, show_default=True)
-@click.option("--seed", type=click.IntRange(0), default=5000, show_default=True)
+@click.option("--seed", type=click.IntRange(0), default=6000, show_default=True)
 def command(speech_folder: Path, only: tuple[str, ...], trials: int, seed: int) -> None:
     """Locks and fixes with offsets of up to 150 ms and drifts of ±100 ppm."""
     speech = read_speech(speech_folder)

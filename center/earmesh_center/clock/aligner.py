@@ -16,7 +16,6 @@ from earmesh_center.clock.solve import Solution, Sounds, Tolerance
 from earmesh_center.clock.tally import Tally
 from earmesh_center.geometry import Geometry, distances_m
 from earmesh_center.model import Feed, Step
-from earmesh_protocol.arrays import Bools
 
 TAPED = Tolerance(shift_m=0.03, yaw_rad=0.08, height_m=0.15, path_m=0.006)
 """A site that was measured with a tape, and real talkers."""
@@ -76,14 +75,18 @@ class Aligner:
 
     def listen(self, step: Step, *, sounding: bool = False) -> Outcome:
         """Learn from the second that ends with a step. ``sounding`` says that it holds a source."""
-        history = self.history
+        history, turned = self.history, set(self.compass.turned)
         sighting = self._hear(step)
+        for node in turned - self.compass.turned:  # whatever set it right may have cost its phase
+            life = history.present[node]
+            self.restart(node, step.end_s - SPAN_S, life.coarse, life.drift_sigma)
         checking = any(life.locked for life in history.present.values())
         if sighting is None:
             doubtful = (checking and sounding) or self.compass.in_doubt
             return Outcome.DOUBT if doubtful else Outcome.NOTHING
         history.add(sighting)
-        self._count_missed(sighting, step.usable)
+        working = set(self._geometry.node_of_mic[step.usable].tolist()) - self.compass.turned
+        self._count_missed(sighting, working)
         lives, n_all = history.present.values(), len(history.sightings)
         missed = any(self._missed[life.node] for life in lives if life.locked)
         odd = checking and (missed or not history.fits(sighting, self._tolerance))
@@ -94,7 +97,8 @@ class Aligner:
             self.update()
         if self._news or joining:
             return Outcome.NEWS
-        doubtful = odd or (checking and sounding and sighting.clarity[:N_NEAR].min() == 0)
+        partial = np.count_nonzero(sighting.clarity) < min(N_NEAR, len(working))
+        doubtful = odd or (checking and sounding and partial)
         return Outcome.DOUBT if doubtful or self.compass.in_doubt else Outcome.NOTHING
 
     def update(self) -> None:
@@ -152,12 +156,11 @@ class Aligner:
         usable = step.usable | untrusted[self._geometry.node_of_mic]
         return self._ears.hear(replace(step, feeds=tuple(feeds), usable=usable), since_s, doubt_s2)
 
-    def _count_missed(self, sighting: Sighting, usable: Bools) -> None:
+    def _count_missed(self, sighting: Sighting, working: set[int]) -> None:
         """Count how often in a row a node has not shared a sound that its neighbours heard well."""
         nodes = self._node_of_array[sighting.arrays]
         if np.count_nonzero(sighting.clarity > CLEAR) >= 2:
-            working = self._geometry.node_of_mic[usable]
-            self._missed.update(np.intersect1d(nodes[:N_NEAR], working).tolist())
+            self._missed.update(working.intersection(nodes[:N_NEAR].tolist()))
         for node in nodes[sighting.clarity > FAINT].tolist():
             del self._missed[node]
 

@@ -85,15 +85,16 @@ def _cuts(history: History, tally: Tally) -> list[tuple[int, float, Bools]]:
     With each come the time that parts them from the rest, and which they are.
     """
     cuts = []
-    for index, life in enumerate(history.lives):
+    for life in history.present.values():
+        index = history.lives.index(life)
         agrees = tally.agrees[:, index] & tally.checked
         at_odds = tally.linked[:, index] & ~tally.agrees[:, index] & tally.clear
         for way in (-1,) if life.verified else (-1, 1):
             excess = np.cumsum((at_odds - 1.5 * agrees)[::way])
             odd = (np.arange(len(excess)) <= excess.argmax())[::way]
             beside = agrees[(agrees | at_odds) & ~odd][::way][:_N_BESIDE]
-            was_good = tally.weights @ (agrees & ~odd) >= _N_ODD and beside.mean() > _GOOD
-            if excess.max() >= _N_ODD and was_good:
+            was_known = life.locked or tally.weights @ (agrees & ~odd) >= _N_ODD
+            if excess.max() >= _N_ODD and was_known and beside.sum() > _GOOD * len(beside):
                 cut_s = tally.ends_s[odd][-1] if way > 0 else tally.ends_s[odd][0] - 1e-3
                 cuts.append((excess.max(), index, cut_s, odd & at_odds))
     return [cut[1:] for cut in sorted(cuts, key=lambda cut: -cut[0])]

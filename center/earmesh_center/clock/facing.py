@@ -55,7 +55,7 @@ class Compass:
     def __init__(self, geometry: Geometry, bearings: Bearings) -> None:
         self.turned: set[int] = set()
         self.in_doubt = False
-        """The latest sound did not suit the layout of a node that is trusted."""
+        """The latest sound spoke against the verdict on a node."""
         self._geometry, self._bearings = geometry, bearings
         owners = geometry.node_of_mic[bearings.first]
         self._pairs = [np.flatnonzero(owners == node) for node in range(geometry.n_nodes)]
@@ -80,7 +80,8 @@ class Compass:
                 continue
             self._heard[node].append((own, place_m))
             typed = self._scores(node, own[None], place_m[None], _AS_TYPED, _YAWS_RAD[_TYPED]).max()
-            self.in_doubt |= fitting[node] and typed < _WRONG_AT_ONE_PLACE * own.max(axis=1).mean()
+            suits = typed > _WRONG_AT_ONE_PLACE * own.max(axis=1).mean()
+            self.in_doubt |= suits != fitting[node]
             # One pair, or two witnesses, are more often fooled by an echo.
             n_sounds = _N_RECENT * (1 if len(own) > 1 and self._n_compasses > 3 else 3)
             if len(self._heard[node]) >= n_sounds:

@@ -108,7 +108,8 @@ class Ears:
         geometry, time_s = self._geometry, step.end_s - SPAN_S / 2
         spectra, signs, within = self._upright(step, time_s, since_s)
         place_m, spread_m2 = self._bearings.place(self.compass.steered(within))
-        live = np.append(spectra.any(axis=(1, 2)), False)[self._members]
+        fitting = ~np.isin(geometry.node_of_mic, list(self.compass.turned))
+        live = np.append(spectra.any(axis=(1, 2)) & fitting, False)[self._members]
         ranges_m = distances_m(place_m, geometry.arrays_m)
         nearest = np.lexsort((ranges_m, ~live.any(axis=1)))[:NEAREST_ARRAYS]
         heard = nearest[live[nearest].any(axis=1)]

@@ -12,9 +12,9 @@ from earmesh_center.clock.tally import Tally
 from earmesh_protocol.arrays import Bools, Floats
 
 # Bounds on the deviation between any two nodes
-_AMPLE_S = 55e-6
-_LOCK_S = 80e-6
-_UNLOCK_S = 100e-6  # a third of the 0.3 ms that a lock promises
+_AMPLE_S = 50e-6
+_LOCK_S = 70e-6
+_UNLOCK_S = 85e-6  # the 0.3 ms that a lock promises is three and a half times as much
 _CLOSE_S = 250e-6
 _EARLY = 1.5
 _MOST_SHIFT_M = 0.03  # of the poses, that widens those bounds
@@ -60,7 +60,8 @@ class Belief:
         covariance = ((clocks - mean).T * weights) @ (clocks - mean)
         for weight, solution in zip(weights, solutions, strict=True):
             covariance += weight * effective @ np.linalg.solve(solution.precision, effective.T)
-        shift_m2 = weights @ [solution.tolerance.shift_m**2 for solution in solutions]
+        # Only clear evidence of misplaced nodes may widen the bounds of a lock.
+        shift_m2 = weights**4 @ [solution.tolerance.shift_m**2 for solution in solutions]
         return cls(
             lives=list(history.lives),
             lines=[history.map_of(state) for state in mean.reshape(-1, 2)],
