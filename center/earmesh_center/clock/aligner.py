@@ -52,7 +52,7 @@ class Aligner:
         self._guiding: set[Life] = set()
         self._likely: list[Life] = []
         self._tolerance = tolerances[0]
-        self._news = True
+        self._news, self._is_ripe = True, False
         self._told: dict[int, tuple[Life, ClockMap]] = {}
 
     @property
@@ -194,10 +194,12 @@ class Aligner:
         history = self.history
         present = set(history.present.values())
         locked = belief.locked(history.now_s, [life for life in self._likely if life in present])
-        # A few of the nodes can fit a wrong line exactly, so a first lock takes enough of them.
+        # A few nodes can fit a wrong line exactly, and so can all for a moment. So a first lock
+        # takes enough of them, in two solves running.
         willing = {life.node for life in self._guiding & present if not life.loose}
-        enough = len(locked) >= min(len(willing - self.compass.turned), N_NEAR)
-        if not (enough or any(life.locked for life in locked)):
+        was_ripe = self._is_ripe
+        self._is_ripe = len(locked) >= max(2, min(len(willing - self.compass.turned), N_NEAR))
+        if not ((was_ripe and self._is_ripe) or any(life.locked for life in locked)):
             locked = {}
         for life in history.lives:
             life.locked = life in locked

@@ -109,13 +109,22 @@ def _after(history: History, life: Life, cut_s: float) -> Life:
 def _try_cut(
     history: History, best: Solution, life: Life, cut_s: float, odd: Bools
 ) -> tuple[float, float]:
-    """The gain in evidence from a cut that mends the odd sounds, and how much earlier they are."""
-    index = history.lives.index(life)
-    lives = list(history.lives)
-    lives.insert(index + 1, _after(history, life, cut_s))
-    trial = replace(history, lives=lives)
-    sounds = trial.sounds()
-    solution = trial.solve(sounds, best.tolerance)
-    mended = Tally.of(trial, sounds, solution).agrees[odd].any(axis=1).mean() > _FITS
-    jump_m = solution.states[index + 1, OFFSET] - solution.states[index, OFFSET]
-    return solution.evidence - best.evidence if mended else -np.inf, float(jump_m)
+    """The gain in evidence from a cut that mends the odd sounds, and how much earlier they are.
+
+    If a slip of the counter does not mend them, a move of the node may.
+    """
+    index, slipped = history.lives.index(life), _after(history, life, cut_s)
+
+    def attempt(after: Life) -> tuple[float, float]:
+        lives = [*history.lives[: index + 1], after, *history.lives[index + 1 :]]
+        trial = replace(history, lives=lives)
+        sounds = trial.sounds()
+        solution = trial.solve(sounds, best.tolerance)
+        mends = Tally.of(trial, sounds, solution).agrees[odd].any(axis=1).mean() > _FITS
+        jump_m = solution.states[index + 1, OFFSET] - solution.states[index, OFFSET]
+        return solution.evidence - best.evidence if mends else -np.inf, float(jump_m)
+
+    gain, jump_m = attempt(slipped)
+    if gain < _JUMPED and life.locked and _MOVED_M < abs(jump_m) < _ROOM_M:
+        gain = max(gain, attempt(replace(slipped, loose=True, suspect=True))[0])
+    return gain, jump_m
