@@ -20,6 +20,8 @@ from earmesh_protocol.messages import Block, Location, MalformedError
 from earmesh_protocol.site import Site
 from earmesh_protocol.status import Status
 
+_HURRIED_S = 3.5 * BLOCK_S
+
 
 class Pipeline:
     """Align, locate, track and learn. The same calls always give the same locations.
@@ -39,7 +41,7 @@ class Pipeline:
         self._joiner = Joiner(len(site.nodes), clocks)
         self._health = Health(site, self.geometry)
         self._tracker = Tracker(options)
-        self._now_s = -math.inf
+        self._now_s = self._located_s = -math.inf
         self._wall_offset_s = 0.0
         self._start_s = math.inf
         self._step: Step | None = None
@@ -51,8 +53,11 @@ class Pipeline:
 
         return cls(site, options, LiveClocks(Geometry.of(site)))
 
-    def push(self, block: Block, center_time_ns: int = 0) -> list[Location]:
-        """Take a block that arrived at ``center_time_ns``. A bad one is counted in `drops`."""
+    def push(self, block: Block, center_time_ns: int = 0, hurried: bool = False) -> list[Location]:
+        """Take a block that arrived at ``center_time_ns``. A bad one is counted in `drops`.
+
+        ``hurried`` says that the center is behind; it then locates only one step in four.
+        """
         try:
             node = self._index.get(block.node)
             if node is None:
@@ -68,7 +73,7 @@ class Pipeline:
         self._health.receive(node, block, decoded)
         if center_time_ns:
             self._now_s = center_time_ns / 1e9
-        return self._advance(self._now_s)
+        return self._advance(self._now_s, hurried)
 
     def tick(self, center_time_ns: int, wall_time_ns: int) -> list[Location]:
         """Let time pass, so that deadlines fall. The wall clock only labels the output."""
@@ -88,7 +93,7 @@ class Pipeline:
         drops = self.drops + Counter({"too old": self._joiner.too_old})
         return Status(nodes=self._health.status(clocks, self._now_s), drops=drops)
 
-    def _advance(self, now_s: float) -> list[Location]:
+    def _advance(self, now_s: float, hurried: bool = False) -> list[Location]:
         locations = []
         for end_s, feeds in self._joiner.due(now_s):
             present = np.array([feed is not None and feed.clock.trusted for feed in feeds])
@@ -98,7 +103,10 @@ class Pipeline:
             self._start_s = min(self._start_s, end_s - BLOCK_S)
             self._step = Step(end_s, feeds, usable, polarity)
             self.models.push(self._step)
-            if self._window_steps is not None:
+            if hurried and end_s < self._located_s + _HURRIED_S:
+                self.drops["not located"] += 1
+            elif self._window_steps is not None:
+                self._located_s = end_s
                 locations.append(self._locate(self._step))
         return locations
 

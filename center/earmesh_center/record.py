@@ -33,7 +33,7 @@ RECORD_VERSION = 1
 MAX_HEAD_BYTES = 1 << 31
 _MAX_CALL_BYTES = 2 * MAX_MESSAGE_BYTES
 _FRAME = struct.Struct("<II")  # the payload's length and CRC-32
-_CALL = TypeAdapter(tuple[int, Nanoseconds, bytes | Nanoseconds, int])
+_CALL = TypeAdapter(tuple[int, Nanoseconds, bytes | Nanoseconds, int, bool])
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class Push(NamedTuple):
     center_time_ns: int
     checksum: int
     """Of the locations that the call gave when it was live."""
+    hurried: bool
 
 
 class Tick(NamedTuple):
@@ -90,13 +91,15 @@ class Recorder:
             with self._file:
                 os.fsync(self._file)
 
-    def push(self, pipeline: Pipeline, block: Block, center_time_ns: int) -> list[Location]:
+    def push(
+        self, pipeline: Pipeline, block: Block, center_time_ns: int, hurried: bool = False
+    ) -> list[Location]:
         """`Pipeline.push`, recorded."""
-        locations = pipeline.push(block, center_time_ns)
+        locations = pipeline.push(block, center_time_ns, hurried)
         zone = self._zones[pipeline]
         if zone in self._idle:
             self._write(self._idle.pop(zone))
-        self._write([zone, center_time_ns, pack(block), _checksum(locations)])
+        self._write([zone, center_time_ns, pack(block), _checksum(locations), hurried])
         self._is_empty = False
         return locations
 
@@ -104,7 +107,7 @@ class Recorder:
         """`Pipeline.tick`. One that gives nothing only sets the time, so the next supersedes it."""
         locations = pipeline.tick(center_time_ns, wall_time_ns)
         zone = self._zones[pipeline]
-        self._idle[zone] = [zone, center_time_ns, wall_time_ns, _checksum(locations)]
+        self._idle[zone] = [zone, center_time_ns, wall_time_ns, _checksum(locations), False]
         if locations:
             self._write(self._idle.pop(zone))
         return locations
@@ -155,13 +158,13 @@ class Record:
         first_ns, elapsed_s = None, 0.0
         try:
             while (value := self._read(_MAX_CALL_BYTES)) is not None:
-                zone, time_ns, what, checksum = _CALL.validate_python(value, strict=True)
+                zone, time_ns, what, checksum, hurried = _CALL.validate_python(value, strict=True)
                 if not 0 <= zone < len(self.sites):
                     raise ValueError(zone)
                 first_ns = time_ns if first_ns is None else first_ns
                 elapsed_s = (time_ns - first_ns) / 1e9
                 if isinstance(what, bytes):
-                    yield Push(zone, unpack(Block, what), time_ns, checksum)
+                    yield Push(zone, unpack(Block, what), time_ns, checksum, hurried)
                 else:
                     yield Tick(zone, time_ns, what, checksum)
         except EOFError:
@@ -178,7 +181,7 @@ class Record:
         is_exact = True
         for call in self.calls():
             if isinstance(call, Push):
-                locations = pipelines[call.zone].push(call.block, call.center_time_ns)
+                locations = pipelines[call.zone].push(call.block, call.center_time_ns, call.hurried)
             else:
                 locations = pipelines[call.zone].tick(call.center_time_ns, call.wall_time_ns)
             if is_exact and _checksum(locations) != call.checksum:

@@ -66,3 +66,15 @@ def test_bad_blocks_are_counted_by_their_reason():
         assert pipeline.push(block.model_copy(update=change)) == []
     reasons = "unknown node", "microphone count", "malformed", "repeated"
     assert pipeline.status().drops == dict.fromkeys(reasons, 1)
+
+
+def test_a_hurried_center_still_gives_a_location_a_second():
+    pipeline = started(4)
+    lines = [
+        line
+        for index in range(4, 20)
+        for blocks in BLOCKS
+        for line in pipeline.push(blocks[index], ns((index + 1) * BLOCK_S), hurried=True)
+    ]
+    np.testing.assert_allclose(np.diff([line.time for line in lines]), [4 * BLOCK_S] * 3)
+    assert pipeline.status().drops == {"not located": 12}

@@ -29,6 +29,8 @@ from earmesh_protocol.status import Status
 TICK_S = 0.1
 STATUS_S = 1.0
 SAVE_S = 60.0
+HURRY_S = 0.2
+"""Once a block has waited this long, its zone gives one location a second."""
 MAX_WAIT_S = 1.0
 """Once a block has waited this long for its turn, all that wait are dropped.
 
@@ -172,7 +174,8 @@ class Center:
             self._advise(block.node, f"{advice}; run it with --channels")
         elif self._payload == "full" and not block.coefficients:
             self._advise(block.node, "must run with --payload full for this model")
-        self._publish(pipeline, self._feeder.push(pipeline, *arrival))
+        hurried = time.monotonic_ns() - arrival.center_time_ns > HURRY_S * 1e9
+        self._publish(pipeline, self._feeder.push(pipeline, *arrival, hurried))
 
     def _advise(self, node: str, advice: str) -> None:
         if node not in self._advised:

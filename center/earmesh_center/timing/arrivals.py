@@ -14,7 +14,7 @@ from earmesh_center.geometry import Geometry
 from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import curves_around, runs
 from earmesh_center.timing.pairs import Pairs, nearest_arrays
-from earmesh_protocol.arrays import Floats, Ints
+from earmesh_protocol.arrays import Bools, Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
 
 _FINE = 4  # steps a sample
@@ -37,6 +37,8 @@ class Sharpener:
     def __init__(self, geometry: Geometry, pairs: Pairs) -> None:
         self._geometry, self._pairs = geometry, pairs
         self._rows = np.arange(len(pairs))
+        self._link_of = np.full((len(geometry.arrays_m),) * 2, -1)
+        self._link_of[tuple(pairs.links.T)] = np.arange(len(pairs.links))
 
     def sharpen(self, correlations: Correlations, points_m: Floats) -> Candidates:
         noise = math.sqrt(correlations.power @ self._pairs.weights**2)
@@ -46,30 +48,32 @@ class Sharpener:
         times = np.rint(geometry.travel_time_s(points_m) * (RATE_HZ * _FINE)).astype(np.intp)
         curves = curves_around(correlations.values, pairs.lags(times), _REACH, _FINE)
 
-        near = np.zeros((count, n_arrays), np.float32)
-        near[each, nearest_arrays(geometry, points_m)] = 1
-        a, b = pairs.links.T
-        links = np.zeros((count, n_arrays, n_arrays, 4 * _HALF + 1), np.float32)
-        if len(a):
+        arrays = nearest_arrays(geometry, points_m)
+        n_near = arrays.shape[1]
+        links = np.zeros((count, n_near, n_near, 4 * _HALF + 1), np.float32)
+        if len(pairs.links):
+            a, b = np.nonzero(np.arange(n_near)[:, None] < np.arange(n_near))
+            link = self._link_of[arrays[:, a], arrays[:, b]]
             summed = np.add.reduceat(curves[:, pairs.n_within :], pairs.link_starts, axis=1)
-            summed *= (near[:, a] * near[:, b])[..., None]
+            summed = summed[each, link] * (link >= 0)[..., None]
             links[:, a, b, _HALF:-_HALF] = summed
             links[:, b, a, _HALF:-_HALF] = summed[..., ::-1]
-        heard = links.any(axis=(2, 3))
-        shifts, misfit = _best_shifts(links, self._unexplained(points_m, heard), noise)
+        form = self._unexplained(points_m, arrays, links.any(axis=(2, 3)))
+        shifts, near = np.zeros((count, n_arrays), np.intp), np.zeros((count, n_arrays), np.float32)
+        near[each, arrays] = 1
+        shifts[each, arrays], misfit = _best_shifts(links, form, noise)
 
-        moved = shifts[:, geometry.array_of_mic]
+        moved, near = shifts[:, geometry.array_of_mic], near[:, geometry.array_of_mic]
         offset = np.minimum(np.maximum(pairs.lags(moved), -_HALF), _HALF)
-        near = near[:, geometry.array_of_mic]
         judges = near[:, pairs.first] * near[:, pairs.second]
         heights = curves[each, self._rows, offset + _HALF]
         scores = (heights * judges) @ self._pairs.weights / noise - misfit
         return Candidates(points_m, (times + moved) / _FINE, heights, judges, scores)
 
-    def _unexplained(self, points_m: Floats, heard: Floats) -> Floats:
-        """``(n, n_arrays, n_arrays)``: the quadratic form that turns shifts into a chi-square."""
+    def _unexplained(self, points_m: Floats, arrays: Ints, heard: Bools) -> Floats:
+        """``(n, n_near, n_near)``: the quadratic form that turns shifts into a chi-square."""
         geometry = self._geometry
-        towards = points_m[:, None] - geometry.arrays_m
+        towards = points_m[:, None] - geometry.arrays_m[arrays]
         towards *= geometry.searched / (np.sqrt(np.vecdot(towards, towards))[..., None] + 1e-6)
         covariance = 0.06**2 * towards @ towards.transpose(0, 2, 1) + 1.0
         covariance += np.where(heard, _TOLERANCE_M**2, 1e3)[:, None] * np.eye(heard.shape[1])

@@ -69,17 +69,18 @@ class Correlator:
             spectra[:, mics] *= phasors(late[:, None, None] * self.radians_per_sample)
         return spectra
 
-    def cross_spectra(self, frames: Iterable[Complexes]) -> Complexes:
-        """``(n_pairs, n_freqs)``: each pair's product, summed over ``(n_mics, n_freqs)`` frames."""
-        cross = np.zeros((len(self._pairs), self._length // 2), np.complex64)
+    def cross_spectra(self, frames: Iterable[Complexes], count: int) -> Complexes:
+        """``(count, n_freqs)``: the first pairs' products, summed over the frames."""
+        cross = np.zeros((count, self._length // 2), np.complex64)
+        first, second = self._pairs.first[:count], self._pairs.second[:count]
         for frame in frames:
-            product = frame.conj().take(self._pairs.second, axis=0)
-            product *= frame.take(self._pairs.first, axis=0)
+            product = frame.conj().take(second, axis=0)
+            product *= frame.take(first, axis=0)
             cross += product
         return cross
 
     def correlations(self, cross: Complexes) -> Correlations:
-        """Whitens ``cross`` in place, and transforms it.
+        """Whitens ``cross`` in place, and transforms it; the pairs that it lacks give zeros.
 
         Voiced speech crowds a few frequencies, whose ringing would hide the peak that all share.
         """
@@ -90,7 +91,9 @@ class Correlator:
         whitening = gain.repeat(_WHITE_BINS)
         cross *= whitening.astype(np.complex64)
         circular, max_lag = fft.irfft(cross, self._length), self._pairs.max_lag
-        values = np.concatenate([circular[:, -max_lag:], circular[:, : max_lag + 1]], axis=1)
+        values = np.zeros((len(self._pairs), 2 * max_lag + 1), np.float32)
+        ends = [circular[:, -max_lag:], circular[:, : max_lag + 1]]
+        np.concatenate(ends, axis=1, out=values[: len(cross)])
         return Correlations(values, np.vecdot(values, values) / values.shape[1], whitening)
 
 

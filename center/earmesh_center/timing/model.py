@@ -127,6 +127,8 @@ class TimingModel:
             wanted += self._area.holds(fix.position_m) and not self._background.holds(fix)
             if count and wanted >= count and (not found.is_brief or found.odds < 0):
                 break
+            if count and sum(found.odds < 0 for found, _ in heard) > count + 2:
+                break  # the guesses keep falling outside the area
         is_crowded = sum(found.odds > 0 for found, _ in heard) > 1
         self._crowding = min(max(self._crowding + (1 if is_crowded else -1), 0), _MOST_CROWDING)
         self._follower = None

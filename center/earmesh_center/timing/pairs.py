@@ -12,9 +12,11 @@ from earmesh_protocol.arrays import Floats, Ints
 from earmesh_protocol.constants import RATE_HZ
 
 NEAREST_ARRAYS = 8
-"""A place is judged by this many arrays, so that cost grows only in step with the site."""
+"""Up to this many arrays all judge every place. A larger site's cost grows in step with it."""
+_JUDGES, _PAIRS_AN_ARRAY = 6, 32  # of a larger site
 WITHIN_WEIGHT = 0.3
 """Of pairs within an array, whose peaks are high but broad."""
+_HUDDLE = 0.5
 _MOST_PAIRS = 25  # of one array or one link; more tell little that is new
 LAG_MARGIN = 28
 """Samples kept beyond the longest physical delay, for tolerance and interpolation."""
@@ -22,8 +24,13 @@ LAG_MARGIN = 28
 
 def nearest_arrays(geometry: Geometry, points_m: Floats) -> Ints:
     """``(n_points, n)``: the arrays that judge each point, in rising order of their index."""
-    order = np.argsort(distances_m(points_m, geometry.arrays_m), axis=1)
-    return np.sort(order[:, :NEAREST_ARRAYS], axis=1)
+    arrays_m = geometry.arrays_m
+    if len(arrays_m) <= NEAREST_ARRAYS:
+        return np.broadcast_to(np.arange(len(arrays_m)), (len(points_m), len(arrays_m)))
+    # They must also be near each other: a link across a hall is long, dear and faint.
+    ranges_m = distances_m(points_m, arrays_m)
+    ranges_m += _HUDDLE * distances_m(arrays_m, arrays_m)[ranges_m.argmin(axis=1)]
+    return np.sort(np.argsort(ranges_m, axis=1)[:, :_JUDGES], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +60,12 @@ class Pairs:
             every = list(combinations(mics, 2))
             pairs += every[:: -(-len(every) // _MOST_PAIRS) or 1]
         n_within, link_starts = len(pairs), []
+        most = _MOST_PAIRS
+        if n_arrays > NEAREST_ARRAYS:
+            most = max(3, _PAIRS_AN_ARRAY * n_arrays // len(links))
         for a, b in links:
             link_starts.append(len(pairs) - n_within)
-            stride = -(-len(members[a]) * len(members[b]) // _MOST_PAIRS)
+            stride = -(-len(members[a]) * len(members[b]) // most)
             pairs += [
                 (i, j)
                 for m, i in enumerate(members[a])

@@ -18,7 +18,6 @@ _TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / _HALF) ** 2).astype(np.fl
 _NEWTON_FINE = 16
 _FLOOR = 0.03  # samples
 _SPREAD = 3.0  # echoes make errors this much larger than independent noise would
-_BY_WIRE = 0.9  # a sound whose pairs all peak at no delay tells nothing of the microphones
 _FLIP_GAIN, _FLIP_SCORE = 2.5, 10.0  # in deviations; noise alone reaches neither
 
 
@@ -68,8 +67,6 @@ class Polisher:
 
     def inversions(self, correlations: Correlations, pick: Pick) -> Floats | None:
         """``(n_mics,)``: -1 for the microphones that clearly fit better upside down, if any do."""
-        if pick.bearings and pick.bearings.common_mode * pick.bearings.share > _BY_WIRE:
-            return None
         summed = self._mic_curves(correlations, pick)
         if (summed.max(axis=1) + summed.min(axis=1)).min() >= 0:
             return None

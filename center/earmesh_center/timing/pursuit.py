@@ -21,7 +21,7 @@ from earmesh_protocol.arrays import Floats
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
 _NEAR_MISS, _MISS_PRICE = (-1.2, -4.0), 0.5  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
-_MOST_FLIPS = 2
+_MOST_FLIPS, _CLEAR_SHARE = 2, 0.6
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
 _HOPELESS_ODDS = -3.0  # below this, no moment of the window will be convincing either
@@ -99,14 +99,22 @@ class Pursuit:
         """The whole window's strongest source, which also shows each microphone's polarity."""
         correlations = self._window.correlations()
         judged = self._judge(correlations, [], least_odds)
+        flips = np.ones_like(self.polarity)
+        flipped, rejudged = correlations, judged
         for _ in range(_MOST_FLIPS):
-            signs = judged and self.polisher.inversions(correlations, judged[0])
+            signs = rejudged and self.polisher.inversions(flipped, rejudged[0])
             if signs is None:
                 break
-            self.polarity = self.polarity * signs
+            flips *= signs
             self._window.scale(signs)
-            correlations = self._window.correlations()
-            judged = self._judge(correlations, [], least_odds)
+            flipped = self._window.correlations()
+            rejudged = self._judge(flipped, [], least_odds)
+        if rejudged is not judged:
+            bearings = rejudged and rejudged[0].bearings
+            if rejudged and rejudged[1] > 0 and (not bearings or bearings.share > _CLEAR_SHARE):
+                self.polarity, correlations, judged = self.polarity * flips, flipped, rejudged
+            else:  # it was no sound through the air that the flips fitted
+                self._window.scale(flips)
         return judged and self._found(correlations, *judged, free, least_odds)
 
     def _moment(self, weights: Floats) -> Floats:

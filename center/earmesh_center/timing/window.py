@@ -47,6 +47,7 @@ class Window:
         self._locked = np.zeros(len(geometry.mics_m), bool)
         nodes = geometry.node_of_mic
         self._same_node = self._comparable = nodes[pairs.first] == nodes[pairs.second]
+        self._n_pairs = len(pairs)  # that need be computed; before a lock, those within arrays
 
     @property
     def is_full(self) -> bool:
@@ -66,6 +67,7 @@ class Window:
                 self._locked[self._geometry.mics_of_node[node]] = feed.clock.coherent
                 both = self._locked[self._pairs.first] & self._locked[self._pairs.second]
                 self._comparable = self._same_node | both
+                self._n_pairs = len(np.trim_zeros(self._comparable, "b"))
                 self.scale((self._geometry.node_of_mic != node).astype(np.float32))
         spectra = self._correlator.spectra(step)
         self.slices.append(
@@ -90,14 +92,16 @@ class Window:
         step, frame = divmod(index, len(self.slices[0].spectra))
         if not any(part.has_onsets for part in self.slices[max(0, step - (not frame)) : step + 1]):
             return None
-        return self._correlate(self._correlator.cross_spectra([self.slices[step].spectra[frame]]))
+        return self._correlate(
+            self._correlator.cross_spectra([self.slices[step].spectra[frame]], self._n_pairs)
+        )
 
     def correlations(self) -> Correlations:
         """Of the whole window."""
-        total = np.zeros((len(self._pairs), self.slices[0].spectra.shape[-1]), np.complex64)
+        total = np.zeros((self._n_pairs, self.slices[0].spectra.shape[-1]), np.complex64)
         for part in self.slices:
             if (cross := part.cross) is None:
-                cross = self._correlator.cross_spectra(part.spectra)
+                cross = self._correlator.cross_spectra(part.spectra, self._n_pairs)
             total += cross
             if math.isfinite(self._n_steps):  # only a sliding window meets a slice again
                 part.cross = cross
@@ -113,7 +117,7 @@ class Window:
             for frame, gain in zip(part.spectra, gains[frames], strict=True)
             if gain.any()
         )
-        return self._correlate(self._correlator.cross_spectra(kept))
+        return self._correlate(self._correlator.cross_spectra(kept, self._n_pairs))
 
     def coherence(self, times: Floats, heard: Bools, free: Floats) -> tuple[Floats, Floats]:
         """How much of each cell came with these arrival times; zero in steps with none ``free``.
@@ -156,7 +160,7 @@ class Window:
         return np.eye(len(heard), dtype=np.float32)[heard], _members(nodes, np.unique(nodes))
 
     def _correlate(self, cross: Complexes) -> Correlations:
-        cross[~self._comparable] = 0
+        cross[~self._comparable[: len(cross)]] = 0
         return self._correlator.correlations(cross)
 
 
