@@ -49,6 +49,8 @@ class Fix:
     """The centre of the sound that gave the fix, on the common clock."""
     duration_s: float = 0.0
     """How much of the window that sound filled."""
+    is_event: bool = False
+    """All of it lies in one instant, as a clap's does."""
     arrivals: Arrivals | None = None
     confirmed: bool = False
     """Sure enough to learn from: locked clocks, a clear peak and a good fit."""

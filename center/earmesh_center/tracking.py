@@ -19,7 +19,7 @@ MEMORY_S = 300.0
 MOST_TRACKS = 128
 
 _ACTIVE_S = 3.5  # after this long unheard, a source is expected where it was last
-_EVENT_S, _PHRASE_S, _TALKER_S = 0.15, 0.9, 30.0
+_PHRASE_S, _TALKER_S = 0.9, 30.0
 _SYLLABLE_S = 0.35  # a longer sound from one place does not come from a walker
 _HEAD_M = 0.35  # how far a seated talker strays
 _SEAT_M = 0.65  # two talkers may be only a little farther apart than this
@@ -98,12 +98,12 @@ class _Track:
         )
         return min(costs, default=math.inf)
 
-    def add(self, sample: Sample) -> bool:
+    def add(self, sample: Sample, is_event: bool = False) -> bool:
         """Take a sample; False if it is a lone, short sound that has been reported before."""
         others = [s for s in self.path.samples if not s.is_same_sound(sample)]
         is_new = len(others) == len(self.path.samples)
         in_phrase = any(abs(sample.time_s - s.time_s) < _PHRASE_S for s in others)
-        if in_phrase or sample.duration_s > _EVENT_S:
+        if in_phrase or not is_event:
             self.talked_s = sample.time_s
         self.path.add(sample)
         return is_new or sample.time_s - self.talked_s < _TALKER_S
@@ -146,7 +146,8 @@ class Tracker:
                 track = _Track(next(self._ids), sample.time_s, Path(sample))
                 self._tracks.append(track)
                 news.add(track)
-            if self._is_crossing(track, sample) or track.add(sample) or fix.name or self._count:
+            is_news = self._is_crossing(track, sample) or track.add(sample, fix.is_event)
+            if is_news or fix.name or self._count:
                 news.add(track)
             track.name = track.name or fix.name
             heard.setdefault(track, []).append(fix)

@@ -49,7 +49,8 @@ def test_a_beacon_keeps_its_id_wherever_it_turns_up_and_comes_first():
 @pytest.mark.parametrize("n_sources, expected", [(None, [1, 0, 0, 0]), (1, [1, 1, 1, 1])])
 def test_a_knock_is_reported_once_unless_a_count_is_given(n_sources, expected):
     tracker = Tracker(Options(n_sources=n_sources))
-    assert [len(update(tracker, 0.256 * i, fix(2, 2, 0.4, 0.06))) for i in range(4)] == expected
+    knock = fix(2, 2, 0.4, 0.06, is_event=True)
+    assert [len(update(tracker, 0.256 * i, knock)) for i in range(4)] == expected
 
 
 def test_a_walkers_syllables_and_ghost_are_one_source_at_the_windows_middle():

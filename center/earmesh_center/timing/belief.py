@@ -14,7 +14,7 @@ NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 _BY_WIRE = 1.25  # a sound that fits no delay this much better than its place did not come by air
 _LEAST_SHARE = 0.35
-_FOCUS_M, _TIE = 1.0, 0.87
+_FOCUS_M, _TIE = 1.0, 0.84
 
 
 def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:

@@ -16,6 +16,7 @@ from earmesh_protocol.constants import RATE_HZ
 _DOUBTFUL_ODDS = 1.5  # below this, sigma spans the other places where the source might be
 _GHOST_M = 0.4  # how far from a source its echoes focus
 _SURE_CLOCK_S = 1e-4
+_EVENT_FRAMES = 2.15  # an instant falls in two frames; a syllable mostly spreads wider
 _POSE_MEMORY = 0.95
 _POSE_TRUST = 0.5  # the errors of nearby places are not independent
 
@@ -45,6 +46,7 @@ class Fixer:
             strength=pick.score,
             time_s=float(weights @ frame_times_s / weights.sum()),
             duration_s=spread(weights) * self._frame_s,
+            is_event=spread(found.activity) < _EVENT_FRAMES,
             arrivals=arrivals,
             confirmed=confirmed,
             ambiguous=is_doubtful or fit.ambiguous,
