@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earmesh_center.clock.base import SharedClock
+from earmesh_center.clock.base import Clocks, SharedClock
 from earmesh_center.options import Options
 from earmesh_center.pipeline import Pipeline
 from earmesh_center.state import StateFile
@@ -24,8 +24,10 @@ from earmesh_protocol.site import Site
 class Take:
     """The nodes' encoders and a center's pipeline, joined without sockets."""
 
-    def __init__(self, site: Site, rate_hz: float, options: Options) -> None:
-        self.pipeline = Pipeline(site, options, SharedClock())
+    def __init__(
+        self, site: Site, rate_hz: float, options: Options, clocks: Clocks | None = None
+    ) -> None:
+        self.pipeline = Pipeline(site, options, clocks or SharedClock())
         self.chunk_samples = round(4 * BLOCK_S * rate_hz)
         self._frontends = [
             Frontend(node.name, len(node.mics_m), rate_hz, payload=options.payload)

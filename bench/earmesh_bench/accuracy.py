@@ -9,11 +9,12 @@ import click
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from earmesh.takes import locate
+from earmesh.takes import Take as Run
 from earmesh_bench import takes
 from earmesh_bench.cases import FAILURE_M, FOLDER, Errors, read_speech
 from earmesh_bench.peers import LookUp
 from earmesh_bench.takes import Take
+from earmesh_center.clock.base import ClockMap, Clocks, SharedClock
 from earmesh_center.geometry import distances_m
 from earmesh_center.options import Options
 from earmesh_protocol.arrays import Floats
@@ -21,15 +22,19 @@ from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.messages import Source
 from earmesh_sim.scene import box_site
 
-R95 = {2: 2.448, 3: 2.796}
-"""The radius of the 95% region in sigmas, by the number of dimensions."""
+R95 = 2.448
+"""The radius of the 95% region in a plane, in sigmas."""
 
 Rng = np.random.Generator
 
 
-def sources_in(take: Take, n_sources: int | None = None) -> tuple[Source, ...]:
+def sources_in(
+    take: Take, n_sources: int | None = None, clocks: Clocks | None = None
+) -> tuple[Source, ...]:
+    """Of the take as one window."""
     options = Options(window_s=None, n_sources=n_sources)
-    return locate(take.site, take.audio, RATE_HZ, options)[0].sources
+    (location,) = Run(take.site, RATE_HZ, options, clocks).run([take.audio])
+    return location.sources
 
 
 def places_of(sources: Iterable[Source]) -> Floats:
@@ -104,21 +109,26 @@ def _recall(title: str, present: float, reported: float, right: float, peer: flo
     )
 
 
+class _Unlocked(SharedClock):
+    def map_of(self, node: int) -> ClockMap:
+        return ClockMap(locked=False)
+
+
 def _sigma(speech: list[Floats], rng: Rng, trials: int) -> Iterator[str]:
-    yield "Truth within the 95% region, of the fixes that were given"
-    everything = []
+    yield f"Fixes given of {trials // 3}, truth within the 95% region, and median sigma"
+    everything: dict[str, list[bool]] = {"locked": [], "unlocked": []}
     for rt60_s, snr_db in product((0.2, 0.5, 0.9), (0, 15, 30)):
-        inside, sigmas_m = [], []
-        for _ in range(trials // 3):
-            take = takes.talkers(takes.random_site(rng, rt60_s), speech, rng, snr_db=snr_db)
-            sources = sources_in(take)
-            sigmas_m += [source.sigma for source in sources]
-            errors_m = distances_m(places_of(sources), take.truth_m)[:, 0]
-            inside += [e <= R95[2] * s.sigma for e, s in zip(errors_m, sources, strict=True)]
-        everything += inside
-        share = f"{sum(inside)} inside, median sigma {np.median(sigmas_m or np.nan):.3f} m"
-        yield f"  RT60 {rt60_s} s, {snr_db:2} dB: {len(inside)} fixes in {trials // 3}, {share}"
-    yield f"  all: {np.mean(everything):.1%}"
+        sites = (takes.random_site(rng, rt60_s) for _ in range(trials // 3))
+        cases = [takes.talkers(site, speech, rng, snr_db=snr_db) for site in sites]
+        row = f"  RT60 {rt60_s} s, {snr_db:2} dB"
+        for name, clocks in ("locked", SharedClock()), ("unlocked", _Unlocked()):
+            fixes = [(s, take.truth_m) for take in cases for s in sources_in(take, clocks=clocks)]
+            inside = [distances_m(places_of([s]), at).item() <= R95 * s.sigma for s, at in fixes]
+            everything[name] += inside
+            sigma_m = np.median([source.sigma for source, _ in fixes] or np.nan)
+            row += f"; {name} {len(fixes)}, {sum(inside)}, {sigma_m:.3f} m"
+        yield row
+    yield "  all: " + ", ".join(f"{name} {np.mean(x):.1%}" for name, x in everything.items())
 
 
 _PARTS: dict[str, Callable[[list[Floats], Rng, int], Iterator[str]]] = {

@@ -50,7 +50,7 @@ def test_misplaced_nodes_cost_centimetres_and_sigma_says_so(rng):
         sigmas_m.append(source.sigma)
     assert np.mean(errors_m) < 0.05
     assert np.median(sigmas_m) > 3 * sources_in(take)[0].sigma
-    assert np.mean(np.array(errors_m) < R95[2] * np.array(sigmas_m)) >= 0.75
+    assert np.mean(np.array(errors_m) < R95 * np.array(sigmas_m)) >= 0.75
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -153,7 +153,8 @@ def test_the_api_names_what_is_wrong_with_an_array(audio, rate_hz, cause):
 
 def test_integers_are_read_at_their_own_full_scale(rng):
     take = takes.talkers(SITE, VOICES, rng)
-    assert error_m(replace(take, audio=(take.audio * 32767).astype(np.int16))) < 0.01
+    location = earmesh.locate(SITE, (take.audio * 32767).astype(np.int16), RATE_HZ)[-1]
+    np.testing.assert_allclose(places_of(location.sources), take.truth_m, atol=0.01)
 
 
 def test_floor_and_ceiling_echoes_that_coincide_give_no_confident_ghost(rng):

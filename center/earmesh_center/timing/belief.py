@@ -2,7 +2,7 @@
 
 import math
 
-from earmesh_center.timing.pick import Pick
+from earmesh_center.timing.pick import GHOSTS_M, Pick
 
 SURE_ODDS = 3.0
 """From here on a source is sure enough to learn from."""
@@ -35,7 +35,7 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
             SCORE_SLOPE * math.log(score)
             + 2.2 * math.log(max(pick.contrast, 1))
             - 4.5 * math.log(max(pick.rival_share, 0.5))
-            + 3.95 * math.log(min(max(nearest_m, 0.01), 1.5))
+            + 3.95 * math.log(min(max(nearest_m, 0.01), GHOSTS_M))
             - 1.0 * math.log(max(strongest_score, score) / score)
             + 3.8 * min(bearings.share - 0.8 if bearings else 0, 0)
             - 0.25 * math.log(min(pick.n_links, 6) / 6)

@@ -18,7 +18,9 @@ from earmesh_protocol.arrays import Floats
 
 APART_M = 0.35
 """Places closer than this are one source."""
-_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 4, 20, 44
+GHOSTS_M = 1.5
+"""A source's echoes focus within this distance of it."""
+_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 6, 20, 44
 _CLEAR_LEAD = 0.63  # the search goes deeper unless the runner-up is below this share of the best
 _HOPELESS = 0.87  # share of the needed score from which a deeper search does not get there
 _MOST_ATOMS = 8
@@ -82,12 +84,13 @@ class Picker:
         first, second, *_ = [*found.scores[ranked], 0]
         linked = correlations.power[self._pairs.n_within :].any()
         scores = found.scores
-        if linked and first > _HOPELESS * needed and second > _CLEAR_LEAD * first:
+        promise = _promise(found, taken_m)
+        if linked and promise > _HOPELESS * needed and second > _CLEAR_LEAD * first:
             highest = np.argpartition(-steered, min(_THOROUGH_POINTS, len(steered) - 1))
             more = np.union1d(peaks, highest[:_THOROUGH_POINTS])
             found = self.sharpener.sharpen(correlations, points_m[more[np.isfinite(steered[more])]])
             scores = found.scores
-            if is_worth_it := scores.max() > needed:
+            if is_worth_it := _promise(found, taken_m) > needed:
                 scores = self._with_echoes(correlations, found)
             ranked = self._distinct(found, scores, APART_M)
             if is_worth_it:
@@ -164,3 +167,11 @@ class Picker:
     def _link_lags(self, times: Floats) -> Floats:
         pair = self._pairs.n_within + self._pairs.link_starts
         return times[:, self._pairs.first[pair]] - times[:, self._pairs.second[pair]]
+
+
+def _promise(found: Candidates, taken_m: Floats) -> float:
+    """The best score, with a discount among a lone source's ghosts; a crowd is worth a search."""
+    if len(taken_m) != 1:
+        return float(found.scores.max())
+    nearest_m = np.minimum(distances_m(taken_m[0], found.points_m), GHOSTS_M)
+    return float((found.scores * np.sqrt(nearest_m / GHOSTS_M)).max())
