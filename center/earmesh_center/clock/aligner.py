@@ -97,7 +97,7 @@ class Aligner:
             self.update()
         if self._news or joining:
             return Outcome.NEWS
-        partial = np.count_nonzero(sighting.clarity) < min(N_NEAR, len(working))
+        partial = int(np.count_nonzero(sighting.clarity)) < min(N_NEAR, len(working))
         doubtful = odd or (checking and sounding and partial)
         return Outcome.DOUBT if doubtful or self.compass.in_doubt else Outcome.NOTHING
 

@@ -98,8 +98,9 @@ def _conclude(
         history, lives=[replace(life, locked=False, verified=False) for life in history.lives]
     )
     sounds = history.sounds()
-    sounds, unheard = _pinned(history, sounds, _converged(history, sounds, ROUGH), known, start_s)
-    best, is_confirmed = _likeliest(history, sounds)
+    free = _converged(history, sounds, ROUGH)
+    sounds, unheard = _pinned(history, sounds, free, known, start_s)
+    best, is_confirmed = _likeliest(history, sounds, _converged(history, sounds, ROUGH, free))
 
     tally, present = Tally.of(history, sounds, best), history.present
     latest = np.array([[present.get(n) is life for life in history.lives] for n in range(n_nodes)])
@@ -109,7 +110,8 @@ def _conclude(
     covariance = np.einsum("ak,kilj,bl->aibj", latest, inverse, latest, optimize=True)
     surveyed = n_places >= _N_PLACES
     sigma_m = _distance_sigma_m(geometry, covariance, surveyed)
-    if sigma_m > _USEFUL_M or np.median(tally.share) < _FITTING:
+    n_heard = (tally.weights @ tally.linked).sum()
+    if sigma_m > _USEFUL_M or tally.support.sum() < _FITTING * n_heard:
         raise _not_enough(n_places.max())
 
     states = (latest & surveyed[:, None] & (not is_confirmed)) @ best.states
@@ -148,9 +150,8 @@ def _converged(
     return solution
 
 
-def _likeliest(history: History, sounds: Sounds) -> tuple[Solution, bool]:
+def _likeliest(history: History, sounds: Sounds, rough: Solution) -> tuple[Solution, bool]:
     """The best solution with free poses, and whether the typed poses do as well."""
-    rough = _converged(history, sounds, ROUGH)
     by_site = []
     for site in (EXACT, TAPED, ROUGH, _GUESSED):
         sites = [site._replace(height_m=t.height_m, path_m=t.path_m) for t in (EXACT, TAPED)]
