@@ -110,7 +110,7 @@ def _windows(site: Site, cases: list[setups.Trial]) -> str:
     if not fixes:
         return "default window: no fix"
     errors_m, sigmas_m = np.transpose(fixes)
-    inside = np.mean(errors_m <= accuracy.R95[2] * sigmas_m)
+    inside = np.mean(errors_m <= accuracy.R95 * sigmas_m)
     return (
         f"default window: {len(fixes) / len(cases):.1f} fixes a take, "
         f"median {np.median(errors_m):.3f} m, {inside:.0%} within the 95% region"

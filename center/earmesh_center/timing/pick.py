@@ -20,7 +20,7 @@ APART_M = 0.35
 """Places closer than this are one source."""
 GHOSTS_M = 1.5
 """A source's echoes focus within this distance of it."""
-_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 6, 20, 44
+_QUICK_PEAKS, _THOROUGH_PEAKS, _THOROUGH_POINTS = 6, 30, 44
 _CLEAR_LEAD = 0.63  # the search goes deeper unless the runner-up is below this share of the best
 _HOPELESS = 0.87  # share of the needed score from which a deeper search does not get there
 _MOST_ATOMS = 8

@@ -17,7 +17,7 @@ _HALF = _REACH * _FINE
 _TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / _HALF) ** 2).astype(np.float32)
 _NEWTON_FINE = 16
 _FLOOR = 0.03  # samples
-_SPREAD = 3.0  # echoes make errors this much larger than independent noise would
+_SPREAD = 2.5  # echoes make errors this much larger than independent noise would
 _FLIP_GAIN, _FLIP_SCORE = 2.5, 10.0  # in deviations; noise alone reaches neither
 
 
