@@ -47,12 +47,13 @@ class _Sender(NamedTuple):
 @click.option("--nodes", type=click.IntRange(2, 128), default=4, show_default=True, help="A room.")
 @click.option("--size", type=(float, float), default=(6, 5), show_default=True, help="In metres.")
 @click.option("--seconds", type=click.FloatRange(10), default=66, show_default=True)
-def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float) -> None:
-    """Send one center pre-encoded blocks over real sockets, with a walking talker in each room."""
+@click.option("--walk", is_flag=True, help="The talkers walk, and do not stay 4 s at each place.")
+def command(rooms: int, nodes: int, size: tuple[float, float], seconds: float, walk: bool) -> None:
+    """Send one center pre-encoded blocks over real sockets, with a talker in every room."""
     logging.getLogger(CenterLink.__module__).setLevel(logging.WARNING)
     rng = np.random.default_rng(1000)
     site = box_site((*size, 3), n_nodes=nodes)
-    delays_s, streams = _encode(site, seconds, rng)
+    delays_s, streams = _encode(site, seconds, rng, walk=walk)
     with ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "site.yaml"
         _write_building(path, site, rooms)
@@ -102,13 +103,21 @@ def _collect(subscription: Subscription[Location], until_s: float) -> list[tuple
 
 
 def _encode(
-    site: Site, seconds: float, rng: np.random.Generator
+    site: Site, seconds: float, rng: np.random.Generator, *, walk: bool
 ) -> tuple[list[float], list[list[Block]]]:
     """When each node of a room starts, and its blocks."""
     low_m, high_m = site.area.bounds_m
     path = low_m + (high_m - low_m) * rng.uniform(0.2, 0.8, (12, 3))
-    talker = Source(path=path.tolist(), speed=0.7, pause=1.5, loop=True)
-    audio = render(Scene(site=site, sources=(talker,), duration=seconds + 2, seed=1000))
+    talkers = [Source(path=path.tolist(), speed=0.7, pause=1.5, loop=True)]
+    if not walk:
+        turn_s = 4.0
+        talkers = [
+            Source(
+                position=place, start=i * turn_s, stop=(i + 1) * turn_s, every=len(path) * turn_s
+            )
+            for i, place in enumerate(path.tolist())
+        ]
+    audio = render(Scene(site=site, sources=tuple(talkers), duration=seconds + 2, seed=1000))
     firsts = rng.integers(round(_STAGGER_S * RATE_HZ), size=len(site.nodes)).tolist()
     parts = np.split(audio, len(site.nodes), axis=1)
     streams = [

@@ -19,7 +19,7 @@ from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
 
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
-_NEAR_MISS, _MISS_PRICE = (-1.2, -4.0), 0.5  # after fewer than two sources, and after more
+_NEAR_MISS, _MISS_PRICE = (-1.5, -6.0), 0.25  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS, _CLEAR_SHARE = 2, 0.6
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
@@ -84,13 +84,15 @@ class Pursuit:
         lasting = [found for found in before if not found.is_brief]
         walking = walking or len(lasting) < len(before)
         hope = min(least_odds, _HOPELESS_ODDS) if walking or not before else least_odds
+        is_long = np.ptp(self._window.frame_times_s) > LONG_WINDOW_S
+        if before and is_long:
+            return self._measure(self._window.residual(free), before, free, least_odds)
         if before:
-            if np.ptp(self._window.frame_times_s) > LONG_WINDOW_S:
-                return self._measure(self._window.residual(free), before, free, least_odds)
             found = self._measure(self._window.residual(free), lasting, free, hope)
         else:
             found = self._first(free, hope)
-        if found and found.pick.linked and (walking or found.odds < _STILL_ODDS):
+        still_odds = _NEAR_MISS[0] if is_long else _STILL_ODDS
+        if found and found.pick.linked and (walking or found.odds < still_odds):
             to_beat = max(found.odds, least_odds) + (0 if walking else _BRIEF_PRICE)
             found = self._in_moment(self._moment(found.activity), before, free, to_beat) or found
         return found if found and found.odds > least_odds else None
