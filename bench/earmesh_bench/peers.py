@@ -4,7 +4,7 @@ import numpy as np
 from scipy import fft
 
 from earmesh_center.geometry import Geometry, distances_m
-from earmesh_protocol.arrays import Floats
+from earmesh_protocol.arrays import Complexes, Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Site
 
@@ -34,7 +34,7 @@ class Peer:
         return self.points_m[[self.power(audio).argmax()]]
 
 
-def _spectra(audio: Floats) -> Floats:
+def _spectra(audio: Floats) -> Complexes:
     """``(n_mics, n_frames, n_freqs)``: Hann frames with half overlap."""
     channels = np.ascontiguousarray(audio.T, np.float32)
     frames = np.lib.stride_tricks.sliding_window_view(channels, _FRAME, axis=1)[:, :: _FRAME // 2]
@@ -130,4 +130,4 @@ class Acoular(Peer):
         )
         beamformer = self._acoular.BeamformerBase(freq_data=spectra, steer=self._steering)
         levels = np.trace(spectra.csm, axis1=1, axis2=2).real
-        return sum(beamformer.result[k] / levels[k] for k in np.flatnonzero(self.in_band))
+        return np.sum([beamformer.result[k] / levels[k] for k in np.flatnonzero(self.in_band)], 0)

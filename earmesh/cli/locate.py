@@ -51,7 +51,8 @@ def command(
     if nodes:
         locations = _in_recordings(site, node_files(nodes), options)
     else:
-        locations = _in_takes(site, takes, options, state and StateFile(site, state), separate)
+        learned = StateFile(site, state) if state else None
+        locations = _in_takes(site, takes, options, learned, separate)
     with printer(site, csv_path, plot_path) as show:
         for location in locations:
             show(location)

@@ -58,7 +58,7 @@ class Sharpener:
             summed = summed[each, link] * (link >= 0)[..., None]
             links[:, a, b, _HALF:-_HALF] = summed
             links[:, b, a, _HALF:-_HALF] = summed[..., ::-1]
-        form = self._unexplained(points_m, arrays, links.any(axis=(2, 3)))
+        form = self._unexplained(points_m, arrays, np.asarray(links.any(axis=(2, 3))))
         shifts, near = np.zeros((count, n_arrays), np.intp), np.zeros((count, n_arrays), np.float32)
         near[each, arrays] = 1
         shifts[each, arrays], misfit = _best_shifts(links, form, noise)

@@ -65,8 +65,8 @@ class Correlator:
         shape = (len(self._centres), len(waves), self._length)
         frames = as_strided(waves, shape, (waves.itemsize * self._hop, *waves.strides))
         spectra = fft.rfft(frames * self._window, overwrite_x=True)[..., :-1] * self._gain
-        for mics, late in turns:
-            spectra[:, mics] *= phasors(late[:, None, None] * self.radians_per_sample)
+        for mics, fraction in turns:
+            spectra[:, mics] *= phasors(fraction[:, None, None] * self.radians_per_sample)
         return spectra
 
     def cross_spectra(self, frames: Iterable[Complexes], count: int) -> Complexes:

@@ -36,7 +36,7 @@ class Echoes:
         apart_m = distances_m(position_m, self.places_m)
         self.counts *= _MEMORY ** (1 / self._capacity)  # so that a new seat can replace an old one
         if apart_m.min(initial=np.inf) < _SAME_PLACE_M:
-            atom = apart_m.argmin()
+            atom = int(apart_m.argmin())
             self.counts[atom] = _MEMORY * self.counts[atom] + 1
         elif len(self.counts) < self._capacity:
             atom = len(self.counts)
@@ -45,7 +45,7 @@ class Echoes:
             )
             self.counts = np.append(self.counts, 1)
         else:
-            atom = self.counts.argmin()
+            atom = int(self.counts.argmin())
             self.counts[atom] = 1
         pattern = self._pattern(correlations, times)
         self.atoms[atom] += (pattern - self.atoms[atom]) / self.counts[atom]

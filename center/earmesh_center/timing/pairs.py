@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _HUDDLE = 0.5
 _MOST_PAIRS = 25  # of one array or one link; more tell little that is new
 LAG_MARGIN = 28
 """Samples kept beyond the longest physical delay, for tolerance and interpolation."""
+
+Times = TypeVar("Times", Floats, Ints)
 
 
 def nearest_arrays(geometry: Geometry, points_m: Floats) -> Ints:
@@ -84,6 +86,6 @@ class Pairs:
     def weights(self) -> Floats:
         return np.where(np.arange(len(self)) < self.n_within, WITHIN_WEIGHT, 1)
 
-    def lags(self, times: Floats) -> Floats:
+    def lags(self, times: Times) -> Times:
         """``(..., n_pairs)`` from ``(..., n_mics)``: positive when the first hears later."""
         return times.take(self.first, axis=-1) - times.take(self.second, axis=-1)

@@ -108,7 +108,7 @@ class Picker:
         used = correlations.power[between] * judges[between] > 0
         n_links, contrast = 0, 0.0
         if used.any():
-            n_links = np.count_nonzero(np.logical_or.reduceat(used, pairs.link_starts))
+            n_links = int(np.logical_or.reduceat(used, pairs.link_starts).sum())
             curves = around(correlations.values[between], pairs.lags(times)[between], _CLUTTER_LAGS)
             curves = np.add.reduceat(curves * judges[between, None], pairs.link_starts)
             height = curves[:, _CLUTTER_LAGS].sum()

@@ -19,7 +19,7 @@ from earmesh_center.timing.window import BANDS, Window
 from earmesh_protocol.arrays import Floats
 
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
-_NEAR_MISS, _MISS_PRICE = (-1.5, -6.0), 0.25  # after fewer than two sources, and after more
+_NEAR_MISS, _MISS_PRICE = (-1.2, -5.0), 0.5  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS, _CLEAR_SHARE = 2, 0.6
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it

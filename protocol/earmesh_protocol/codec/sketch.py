@@ -90,4 +90,4 @@ def decode(data: bytes, n_mics: int) -> tuple[Complexes, int]:
     signs = _SIGNS.take(raw[4 + count :], axis=0).reshape(n_mics, count, _TILE_BINS)
     tiles = np.zeros((n_mics, _TILES, _TILE_BINS), np.complex64)
     tiles[:, kept] = signs * _WEIGHTS[places, None]
-    return tiles.reshape(n_mics, _FRAMES, HOP), np.count_nonzero(places >= _QUARTER)
+    return tiles.reshape(n_mics, _FRAMES, HOP), int(np.count_nonzero(places >= _QUARTER))
