@@ -56,6 +56,9 @@ class Fix:
     """Sure enough to learn from: locked clocks, a clear peak and a good fit."""
     ambiguous: bool = False
     name: str | None = None
+    walker: int | None = None
+    """The same for all fixes that the model has followed along one path."""
+    velocity_m_s: Floats | None = None  # (3,), once that path is known to move
 
     @cached_property
     def sigma_m(self) -> float:

@@ -1,12 +1,13 @@
 """Turns fixes into sources with ids and velocities; `docs/tracking.md` has the rules.
 
 Windows overlap, so their fixes are not independent and are never averaged for a source that
-stands still. A walker may give several fixes, and is placed on a line through them.
+stands still. Nor is a walker's fix moved, if the model has followed it and knows its velocity.
+Any other source that moves is placed on a line through its fixes.
 """
 
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from earmesh_center.model import Fix
@@ -27,7 +28,6 @@ _GHOST_M = 0.9  # a walker leaves false fixes up to this far from its path
 _WALK_M_S = 1.4
 _PLACE_S = 0.25
 _YOUNG_S = 1.0
-_CROSSING_M = 1.0
 _BACKWARDS_M_S = 0.25  # the error of a new course, followed back in time
 _COAST_S = 7.0  # how long an unheard walker is expected to keep its course
 _COURSE_M, _COURSE_M_S = 0.05, 0.1  # how far it strays from that
@@ -40,6 +40,12 @@ class _Track:
     born_s: float
     path: Path
     name: str | None = None
+    walker: int | None = None
+    """The path of the model that it last followed."""
+    is_walked: bool = False
+    """Whether that path was known to move."""
+    has_stood: bool = False
+    """Whether it was seen to stand still, and not to move since."""
     talked_s: float = -math.inf
     """When it last made more than a lone, short sound."""
 
@@ -53,6 +59,13 @@ class _Track:
         if heading is None or abs(sample.time_s - self.heard_s) > _COAST_S:
             return math.inf
         return math.dist(sample.position_m, heading.at(sample.time_s))
+
+    def may_reach(self, sample: Sample) -> bool:
+        """Whether it could have walked to a sample since it was last heard, not long ago."""
+        last = self.path.samples[-1]
+        silent_s = sample.time_s - last.time_s
+        is_free = not (self.name or self.path.is_still) and silent_s < _COAST_S
+        return is_free and sample.distance_m(last) < _WALK_M_S * silent_s
 
     def cost(self, sample: Sample, name: str | None, is_heard: bool) -> float:
         """Minus the log likelihood that a sample is this source; infinite if it cannot be.
@@ -84,7 +97,7 @@ class _Track:
                 reach_m = max(reach_m, _GHOST_M)
             stories.append((step_m, reach_m, reach_m, _RARE_TURN))
         elif apart_s < _ACTIVE_S:  # it stands, or has set out
-            is_new = not self.path.is_still and near.duration_s < _SYLLABLE_S
+            is_new = not self.has_stood and near.duration_s < _SYLLABLE_S
             limit_m = 2.5 * _SEAT_M if is_new and not is_heard else _SEAT_M
             reach_m = min(_HEAD_M + _WALK_M_S * apart_s, limit_m)
             stories += [
@@ -106,6 +119,7 @@ class _Track:
         if in_phrase or not is_event:
             self.talked_s = sample.time_s
         self.path.add(sample)
+        self.has_stood = self.path.is_still or (self.has_stood and not self.path.is_moving)
         return is_new or sample.time_s - self.talked_s < _TALKER_S
 
     def repeats(self, older: "_Track") -> bool:
@@ -135,21 +149,21 @@ class Tracker:
         heard: dict[_Track, list[Fix]] = {}
         news: set[_Track] = set()
         are_distinct = self._is_long or len(fixes) <= (self._count or 0)
-        for fix in sorted(fixes, key=_turn):
+        walkers = {track.walker for track in self._tracks}
+        for fix in sorted(fixes, key=lambda fix: _turn(fix, walkers)):
             sample = Sample(fix.time_s, tuple(fix.position_m.tolist()), fix.sigma_m, fix.duration_s)
-            free = (t for t in self._tracks if not (are_distinct and t in heard))
-            costs = ((track.cost(sample, fix.name, track in heard), track) for track in free)
-            cost, track = min(costs, key=lambda pair: pair[0], default=(math.inf, None))
-            if track is None or cost == math.inf:
+            track = self._match(fix, sample, heard, are_distinct)
+            if track is None:
                 if fix.ambiguous and not are_distinct and any(t.path.heading for t in heard):
                     continue
                 track = _Track(next(self._ids), sample.time_s, Path(sample))
                 self._tracks.append(track)
                 news.add(track)
-            is_news = self._is_crossing(track, sample) or track.add(sample, fix.is_event)
-            if is_news or fix.name or self._count:
+            if track.add(sample, fix.is_event) or fix.name or self._count:
                 news.add(track)
             track.name = track.name or fix.name
+            if fix.walker is not None:
+                track.walker, track.is_walked = fix.walker, fix.velocity_m_s is not None
             heard.setdefault(track, []).append(fix)
         if not are_distinct:
             self._join_twins(heard)
@@ -164,19 +178,30 @@ class Tracker:
         tracks = self._tracks[:MOST_TRACKS]
         self._tracks = [track for track in tracks if track.name or now_s - track.heard_s < MEMORY_S]
 
-    def _is_crossing(self, track: _Track, sample: Sample) -> bool:
-        """Near another walker, a whole window's fix blends the two, and must not steer either."""
-        return (
-            track.path.heading is not None
-            and sample.duration_s > _PHRASE_S
-            and any(
-                other.miss_m(sample) < _CROSSING_M for other in self._tracks if other is not track
-            )
-        )
+    def _match(
+        self, fix: Fix, sample: Sample, heard: Collection[_Track], are_distinct: bool
+    ) -> _Track | None:
+        """The track of the fix's walker, or else the likeliest that is not another walker's."""
+        moves = fix.velocity_m_s is not None
+        own = [track for track in self._tracks if moves and track.walker == fix.walker]
+        if own:
+            return min(own, key=lambda track: (not track.is_walked, track.id))
+        costs = {
+            track: track.cost(sample, fix.name, track in heard)
+            for track in self._tracks
+            if not (track in heard and (are_distinct or track.is_walked))
+        }
+        likely = [track for track in costs if costs[track] < math.inf]
+        if likely or fix.name or fix.walker is None or not any(t.is_walked for t in heard):
+            return min(likely, key=costs.__getitem__, default=None)
+        # A walker drowns out others for seconds. One of them is likelier than a newcomer.
+        missing = (track for track in costs if track not in heard and track.may_reach(sample))
+        return max(missing, key=lambda track: track.heard_s, default=None)
 
     def _resume(self, young: _Track, heard: Container[_Track]) -> None:
         """Give a new walker the id of one that fell silent on the way from which it comes."""
-        if young.name or young.heard_s - young.born_s > _ACTIVE_S or not young.path.is_moving:
+        oldest_s = _YOUNG_S if young.is_walked else _ACTIVE_S
+        if young.name or young.heard_s - young.born_s > oldest_s or not young.path.is_moving:
             return
         for old in self._tracks:
             last, silent_s = old.path.samples[-1], young.born_s - old.heard_s
@@ -190,7 +215,9 @@ class Tracker:
     def _join_twins(self, heard: dict[_Track, list[Fix]]) -> None:
         """A walker's first syllables, far apart, look like two sources until its path shows."""
         for older, younger in itertools.combinations(sorted(heard, key=lambda t: t.id), 2):
-            is_grown = younger.name or younger.heard_s - younger.born_s > _YOUNG_S
+            is_grown = (
+                younger.name or younger.is_walked or younger.heard_s - younger.born_s > _YOUNG_S
+            )
             if is_grown or older not in heard or younger not in heard:
                 continue
             if younger.repeats(older) or older.repeats(younger):
@@ -205,26 +232,29 @@ def _surprise(miss_m: float, spread_m: float) -> float:
     return 2.5 * math.log1p((miss_m / spread_m) ** 2 / 3) + 2 * math.log(spread_m)
 
 
-def _turn(fix: Fix) -> tuple[bool, bool, float]:
-    """Names settle first, and doubtful fixes last; a walker's syllables follow each other."""
-    return not fix.name, fix.ambiguous, fix.time_s if fix.duration_s < _SYLLABLE_S else -math.inf
+def _turn(fix: Fix, walkers: Container[int | None]) -> tuple[bool, bool, bool, bool, float]:
+    """Names settle first, then known walkers, and doubtful fixes last; syllables in order."""
+    moves = fix.velocity_m_s is not None
+    time_s = fix.time_s if fix.duration_s < _SYLLABLE_S else -math.inf
+    return not fix.name, not moves, moves and fix.walker not in walkers, fix.ambiguous, time_s
 
 
-def _rank(fix: Fix) -> tuple[bool, bool, float]:
-    return not fix.name, fix.ambiguous, -fix.strength
+def _rank(fix: Fix) -> tuple[bool, bool, bool, float]:
+    return not fix.name, fix.ambiguous, fix.velocity_m_s is None, -fix.strength
 
 
 def _source(track: _Track, fixes: list[Fix], time_s: float) -> Source:
     fix = min(fixes, key=_rank)
     position_m, sigma_m, path = fix.position_m, fix.sigma_m, track.path
     velocity_m_s = (0.0, 0.0, 0.0) if path.is_still else None
-    if path.is_moving and (line := path.line(time_s, _PLACE_S)):
+    # Sure fixes at two places may be two seats. Only a third on their line shows a walk.
+    is_seat = fix.confirmed and not fix.name and not (path.heading and path.heading.support > 2.5)
+    if fix.velocity_m_s is not None:
+        velocity_m_s = tuple(fix.velocity_m_s.round(3).tolist())
+    elif path.is_moving and not is_seat and (line := path.line(time_s, _PLACE_S)):
         position_m, velocity_m_s = line.at(time_s), tuple(line.velocity_m_s.round(3).tolist())
         unsure_s = math.hypot(0.02, 0.25 * (time_s - path.nearest(time_s).time_s))
         sigma_m = math.hypot(sigma_m, line.scatter_m, line.speed_m_s * unsure_s)
-    for timely in fixes if path.heading else ():  # a fix for this very time needs no line
-        if timely.duration_s > _SYLLABLE_S and abs(timely.time_s - time_s) < 0.01:
-            position_m, sigma_m = timely.position_m, timely.sigma_m
     x, y, z = position_m.round(4).tolist()
     return Source(
         id=track.id,

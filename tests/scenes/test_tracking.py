@@ -71,6 +71,33 @@ def test_two_who_cross_keep_their_ids_though_one_falls_silent():
     assert seen == {(1, 20), (2, 10)}
 
 
+def test_walkers_keep_their_ids_by_the_models_paths_even_where_they_meet():
+    tracker, seen = Tracker(Options()), set()
+    for time_s in np.arange(0, 4, 0.256):
+        way = np.sign(2 - time_s)  # both turn back, which their fixes alone would not show
+        fixes = [
+            fix(
+                2.5 + side * abs(2 - time_s),
+                2.5,
+                time_s,
+                1.0,
+                strength=15.0 + side,
+                walker=side,
+                velocity_m_s=np.array([-side * way, 0, 0]),
+            )
+            for side in (1, -1)
+        ]
+        seen |= {(source.id, source.strength) for source in update(tracker, time_s, *fixes)}
+    assert seen == {(1, 16), (2, 14)}
+
+
+def test_a_sure_fix_at_a_new_seat_is_not_moved():
+    tracker = Tracker(Options())
+    update(tracker, 0, fix(2, 2, 0.3, 0.1, confirmed=True))
+    (source,) = update(tracker, 1, fix(2.9, 2, 1.4, 0.1, confirmed=True))
+    assert error_m(source, (2.9, 2, 1.4)) < 0.001
+
+
 def test_a_count_keeps_the_surest_and_never_merges_below_itself():
     tracker = Tracker(Options(n_sources=2))
     assert len(update(tracker, 0, fix(1, 1, 0, 0.1), fix(1.4, 1, 0.3, 0.1))) == 2
@@ -93,7 +120,26 @@ def test_a_talker_who_walks_is_one_source_with_its_velocity(voice):
     errors_m = [error_m(source, talker.position_at(time_s)) for source, time_s in found]
     assert len(found) >= 0.7 * len(locations)
     assert len({source.id for source, _ in found}) == 1
-    assert np.median(errors_m) < 0.08
-    assert max(errors_m) < 0.35
+    assert np.median(errors_m) < 0.04
+    assert max(errors_m) < 0.25
     velocity_m_s = np.median([source.velocity for source, _ in found if source.velocity], axis=0)
     assert velocity_m_s == pytest.approx((0.89, 0.45, 0), abs=0.15)
+
+
+def test_two_talkers_who_cross_keep_their_ids(voice):
+    paths = [(0.5, 2.5, 1.4), (4.5, 2.5, 1.4)], [(2.5, 0.5, 1.4), (2.5, 4.5, 1.4)]
+    talkers = [Source(path=p, speed=0.6, signal=voice(6.6, 7 + i)) for i, p in enumerate(paths)]
+    locations = lines(render(Scene(sources=talkers, duration=6.6, seed=1000)))
+    ids = [
+        {
+            source.id
+            for line in locations
+            for source in line.sources
+            if start_s < line.time < start_s + 1.5
+            and error_m(source, talker.position_at(line.time)) < 0.2
+        }
+        for talker in talkers
+        for start_s in (1.0, 4.5)
+    ]
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    assert [len(found) for found in ids] == [1, 1, 1, 1]

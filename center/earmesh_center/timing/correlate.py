@@ -85,16 +85,20 @@ class Correlator:
         Voiced speech crowds a few frequencies, whose ringing would hide the peak that all share.
         """
         between = cross[self._pairs.n_within :]
-        parts = (between if between.any() else cross).view(np.float32)
-        power = np.einsum("pk,pk->k", parts, parts).reshape(-1, 2 * _WHITE_BINS).sum(axis=1)
-        gain = (power / (power.mean() + 1e-30) + _WHITE_FLOOR) ** -0.5
-        whitening = gain.repeat(_WHITE_BINS)
+        whitening = whitening_of(between if between.any() else cross)
         cross *= whitening.astype(np.complex64)
         circular, max_lag = fft.irfft(cross, self._length), self._pairs.max_lag
         values = np.zeros((len(self._pairs), 2 * max_lag + 1), np.float32)
         ends = [circular[:, -max_lag:], circular[:, : max_lag + 1]]
         np.concatenate(ends, axis=1, out=values[: len(cross)])
         return Correlations(values, np.vecdot(values, values) / values.shape[1], whitening)
+
+
+def whitening_of(cross: Complexes, floor: float = _WHITE_FLOOR) -> Floats:
+    """``(n_freqs,)``: the weights that level ``(n, n_freqs)`` cross-spectra."""
+    parts = cross.view(np.float32)
+    power = np.einsum("pk,pk->k", parts, parts).reshape(-1, 2 * _WHITE_BINS).sum(axis=1)
+    return ((power / (power.mean() + 1e-30) + floor) ** -0.5).repeat(_WHITE_BINS)
 
 
 def phasors(radians: Floats) -> Complexes:

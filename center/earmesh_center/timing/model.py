@@ -15,6 +15,7 @@ from earmesh_center.model import Fix, Step
 from earmesh_center.options import MAX_SOURCES, Options
 from earmesh_center.solvers import SOLVERS
 from earmesh_center.timing.background import Background
+from earmesh_center.timing.beams import Beams
 from earmesh_center.timing.correlate import Correlator
 from earmesh_center.timing.fit import clock_sigmas_s
 from earmesh_center.timing.fixer import Fixer, spread
@@ -41,7 +42,7 @@ class TimingModel:
         self._pursuit = Pursuit(geometry, self._pairs, self._window, SOLVERS[options.solver])
         self._fixer = Fixer(geometry, self._correlator.frame_s)
         self._background = Background()
-        self._walks = Walks(geometry, self._pairs, self._window, self._pursuit.picker.search)
+        self._walks = Walks(geometry, self._window, Beams(geometry, self._pairs, self._correlator))
         self._clock_sigma_s: Floats = np.zeros(geometry.n_nodes)
         self._follower: Follower | None = None
         self._latest: list[Fix] = []
@@ -59,7 +60,7 @@ class TimingModel:
         self._now_s = step.end_s
 
     def locate(self) -> list[Fix]:
-        """A walker gives one fix for each of its moments, so there may be more than the count."""
+        """Until a walk shows, each syllable gives a fix, so there may be more than the count."""
         heard = self._glance()
         if heard is None:
             heard = self._search()

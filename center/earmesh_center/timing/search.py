@@ -60,7 +60,7 @@ class Search:
         reach = self._within_lag + TAPS
         within = correlations[:n_within, middle - reach : middle + reach + 1]
         within = within @ upsampler(self._within_lag, _WITHIN_FACTOR) * WITHIN_WEIGHT
-        between = _running_max(correlations[n_within:].ravel(), self._widen)
+        between = running_max(correlations[n_within:].ravel(), self._widen)
         table = np.concatenate([np.zeros(1, np.float32), within.ravel(), between])
         total = np.zeros(len(self.points_m), np.float32)
         rows = max(1, 65_536 // len(total))  # what is gathered at once stays in the cache
@@ -82,7 +82,7 @@ class Search:
         return found[np.argsort(-steered[found])[:count]]
 
 
-def _running_max(values: Floats, half: int) -> Floats:
+def running_max(values: Floats, half: int) -> Floats:
     """The maximum within ``±half``, by doubling; the ends are left as they are."""
     wide, covered = values, 1
     while covered < 2 * half + 1:

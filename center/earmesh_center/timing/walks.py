@@ -1,220 +1,173 @@
-"""Follows sources that move, by the best path through the steered maps of single frames.
+"""Follows sources that move, frame by frame.
 
 Summed over a window, a walker's correlations smear, and lags from different moments cross at
-places where it never was. One frame alone is too noisy to trust. A path that may move only at
-walking pace joins the frames' evidence without either fault.
+places where it never was. One frame alone is too noisy to trust. So a search only proposes
+places, and a filter that starts at each joins the frames' evidence along paths at walking pace.
 """
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import replace
 
 import numpy as np
 
-from earmesh_center.geometry import Geometry, distances_m
+from earmesh_center.geometry import Geometry
 from earmesh_center.model import Fix
-from earmesh_center.motion import fit_line
-from earmesh_center.timing.pairs import Pairs
-from earmesh_center.timing.search import Search
+from earmesh_center.options import LONG_WINDOW_S
+from earmesh_center.timing.beams import Beams
+from earmesh_center.timing.walker import Claim, Walker
 from earmesh_center.timing.window import Window
-from earmesh_protocol.arrays import Floats, Ints
+from earmesh_protocol.arrays import Complexes, Floats
 
-_MEMORY_S = 1.6
-_PACE_M_S = 1.5
-_MOST_PATHS = 3
-_FLOOR, _STEP_PRICE = 1.0, 0.3  # deviations of a frame's map, as are the next
-_NOISE = 4.3  # what noise reaches somewhere near a path
-_OWNED, _HEARD = 5.5, 7.0
-_EVIDENCE, _LATER_EVIDENCE, _FIX_EVIDENCE = 5.0, 7.0, 4.0
-_BEST = 0.95  # of its frame's highest score; on the way between two talkers a path has less
-_GAIN = 1.15  # of a walker's path over the best place that stands still
-_SAME_M, _ON_PATH_M, _NEAR_M, _GHOST_M = 0.05, 0.2, 0.35, 1.2
+_MOST_WALKERS = 4
+_SAME_M, _ON_PATH_M, _GHOST_M = 0.05, 0.3, 1.2
 _LASTING_S = 0.35  # a longer sound from one place does not come from a walker
 _WALKING_S = 2.5
-_REACH_S = 0.3  # how far either way the line through a path looks
-_MOST_WEIGHT, _FIX_WEIGHT = 25.0, 75.0
-_SWERVE_M_S = 0.25
-
-
-@dataclass(frozen=True, eq=False)
-class _Frame:
-    time_s: float
-    scores: Floats  # (n_points,), in deviations
-    loudness: float
-
-
-@dataclass(frozen=True, eq=False)
-class _Path:
-    times_s: Floats  # (n_frames,)
-    points_m: Floats  # (n_frames, 3)
-    heights: Floats  # (n_frames,), in deviations
-    moves: bool
-
-    def distance_m(self, fix: Fix) -> float:
-        return math.dist(fix.position_m, self.points_m[np.abs(self.times_s - fix.time_s).argmin()])
+_TIMELY_S = 0.15
+_UNHEARD_S = 0.7  # after this, an onset may be the walker's from a place it is not sought at
+_STARTLING = 3.0  # times the mean energy; such a frame that no walker explains needs a search
+_SIGMA_M, _VAGUE_M = 0.03, 0.19
 
 
 class Walks:
     """Costs nothing while every source is heard where it was before."""
 
-    def __init__(self, geometry: Geometry, pairs: Pairs, window: Window, search: Search) -> None:
-        self._geometry, self._pairs, self._window, self._search = geometry, pairs, window, search
-        self._frames: list[_Frame] = []
+    def __init__(self, geometry: Geometry, window: Window, beams: Beams) -> None:
+        self._geometry, self._window, self._beams = geometry, window, beams
+        self._walkers: list[Walker] = []
+        self._keys = itertools.count()
         self._places_m: deque[Floats] = deque(maxlen=32)
-        self._sure: list[Fix] = []
-        self._walked_s = -math.inf
-        self._is_alone = False
+        self._claims: dict[float, list[Claim]] = {}
+        self._restless_s = -math.inf
+        self._site_m = 0.0
+        self._are_alone = False
 
     @property
     def is_walking(self) -> bool:
-        return bool(self._window.frame_times_s[-1] - self._walked_s < _WALKING_S)
+        return bool(self._moving(self._window.frame_times_s[-1] - _WALKING_S))
 
     def refine(self, fixes: list[Fix]) -> list[Fix]:
-        """The fixes of a search, less the ghosts of walkers, and those of the walkers' paths."""
-        brief = [fix for fix in fixes if fix.duration_s < _LASTING_S or fix.ambiguous]
-        is_restless, self._is_alone = self.is_walking, False
+        """The fixes of a search, with those of walkers in place of their syllables and ghosts."""
+        times_s = self._window.frame_times_s
         for fix in fixes:
-            is_restless |= fix in brief and self._is_new(fix)
+            if _is_brief(fix) and self._is_new(fix):
+                self._restless_s = times_s[-1]
             self._places_m.append(fix.position_m)
-        if not (is_restless and 0 < np.ptp(self._window.frame_times_s) < _MEMORY_S):
+        is_restless = self._restless_s >= times_s[0] or any(w.has_stepped for w in self._walkers)
+        if not (is_restless and self._can_follow):
+            self._walkers, self._are_alone = [], False
             return fixes
-        self._sure = [fix for fix in fixes if not fix.ambiguous]
-        paths = list(self._paths())
-        walks = [path for path in paths if path.moves]
-        if not walks:
-            return fixes
-        kept = [fix for fix in fixes if fix not in brief or not _is_ghost(fix, paths, walks)]
-        self._is_alone = all(walks[0].distance_m(fix) < _ON_PATH_M for fix in kept)
-        return kept + [fix for walk in walks for fix in self._fixes(walk)]
+        self._catch_up()
+        for fix in fixes:
+            if not self._owner(fix) and len(self._walkers) < _MOST_WALKERS:
+                self._walkers.append(Walker(next(self._keys), self._geometry, fix, times_s))
+                self._catch_up()
+        kept = [fix for fix in map(self._unless_walked, fixes) if fix]
+        self._are_alone = not kept
+        return kept + self._fixes()
 
     def follow(self) -> list[Fix] | None:
-        """The fixes of a lone walker, without a search; None if that will not do."""
-        if not self._is_alone:
+        """The walkers' fixes, without a search; None if there may be more to hear."""
+        if not (self._are_alone and self._moving() and self._can_follow):
             return None
-        paths = list(self._paths())
-        return (len(paths) == 1 and paths[0].moves and self._fixes(paths[0])) or None
+        self._catch_up()
+        is_heard = self._moving(self._window.frame_times_s[-1] - _UNHEARD_S)
+        if self._are_alone and (is_heard or not self._window.slices[-1].has_onsets):
+            return self._fixes() or None
+        return None
+
+    @property
+    def _can_follow(self) -> bool:
+        """Bearings alone are too broad for a path."""
+        return bool(
+            0 < np.ptp(self._window.frame_times_s) < LONG_WINDOW_S and self._window.is_linked
+        )
+
+    def _moving(self, heard_s: float = -math.inf) -> list[Walker]:
+        return [walker for walker in self._walkers if walker.moves and walker.heard_s >= heard_s]
 
     def _is_new(self, fix: Fix) -> bool:
         apart_m = (math.dist(fix.position_m, place_m) for place_m in reversed(self._places_m))
         return bool(self._places_m) and all(distance_m > _SAME_M for distance_m in apart_m)
 
-    def _update(self) -> None:
+    def _catch_up(self) -> None:
+        """Take each walker through the frames that it has not had, and drop those that are lost."""
+        times_s = self._window.frame_times_s.tolist()
+        mean_energy = sum(part.energy for part in self._window.slices) / len(times_s) + 1e-20
+        for index, time_s in enumerate(times_s):
+            due = [walker for walker in self._walkers if walker.time_s < time_s - 1e-3]
+            for walker in due:
+                walker.advance(time_s, has_company=any(map(walker.must_mind, self._walkers)))
+            if due and (spectra := self._window.frame(index)) is not None:
+                loudness = float(np.vdot(spectra, spectra).real) / mean_energy
+                self._share(spectra, loudness, due, self._claims.setdefault(time_s, []))
+                if loudness > _STARTLING and all(w.heard_s < time_s for w in self._walkers):
+                    self._are_alone = False
+        self._claims = {at_s: claims for at_s, claims in self._claims.items() if at_s >= times_s[0]}
+        self._walkers = [walker for walker in self._walkers if not walker.is_lost]
+
+    def _share(
+        self, spectra: Complexes, loudness: float, walkers: list[Walker], claims: list[Claim]
+    ) -> None:
+        """The walker that best expected a frame's sound claims it, and with it its echoes."""
+        trust = math.sqrt(min(loudness, 1))  # a faint frame is mostly the echo of the last
+        scores = {w: self._beams.hear(spectra, w.position_m, w.points_m) for w in walkers}
+        for walker in sorted(walkers, key=lambda walker: -walker.odds(scores[walker])):
+            claims.append(walker.weigh(scores[walker], claims, trust))
+
+    def _owner(self, fix: Fix) -> Walker | None:
+        apart_m = {walker: _distance_m(walker, fix) for walker in self._walkers}
+        near = (walker for walker in apart_m if apart_m[walker] < _ON_PATH_M)
+        return min(near, key=lambda w: (not w.moves, apart_m[w]), default=None)
+
+    def _unless_walked(self, fix: Fix) -> Fix | None:
+        """None for a walker's own sound, and for its ghost."""
         times_s = self._window.frame_times_s
-        oldest_s = times_s[-1] - _MEMORY_S
-        self._frames = [frame for frame in self._frames if frame.time_s > oldest_s]
-        newest_s = self._frames[-1].time_s if self._frames else -math.inf
-        for index in np.flatnonzero(times_s > newest_s + 1e-3).tolist():
-            scores, noise = np.zeros(len(self._search.points_m), np.float32), 0.0
-            correlations = self._window.frame(index)
-            # Bearings alone are too broad for a path.
-            if correlations and correlations.power[self._pairs.n_within :].any():
-                noise = math.sqrt(correlations.power @ self._pairs.weights**2)
-                steered = self._search.steered_map(correlations.values)
-                scores = (steered - steered.mean()) / noise
-            self._frames.append(_Frame(times_s[index], scores, noise))
+        owner, heard = self._owner(fix), self._moving(times_s[0])
+        if owner in heard:
+            if fix.confirmed:
+                self._site_m = fix.sigma_m
+            return None
+        if owner and owner.heard_s < times_s[0]:
+            owner = None
+        is_near = any(_distance_m(walker, fix) < _GHOST_M for walker in heard)
+        if _is_brief(fix) and self._moving():
+            # An echo may be sure of itself once, but is seldom heard again along a path.
+            if (is_near or fix.ambiguous) and not (owner and owner.has_stepped):
+                return None
+            # It may be a walker's after a turn. A later window will have it near its middle.
+            if not heard and abs(fix.time_s - times_s.mean()) > _TIMELY_S:
+                return None
+        return replace(fix, walker=owner.key) if owner else fix
 
-    def _paths(self) -> Iterator[_Path]:
-        """The best path, and then the best through the frames that it leaves."""
-        self._update()
-        times_s = np.array([frame.time_s for frame in self._frames])
-        scores = np.array([frame.scores for frame in self._frames])
-        loudness = np.array([frame.loudness for frame in self._frames], np.float32)
-        loudness /= loudness.mean() + 1e-20
-        reach = max(1, round(_PACE_M_S * np.diff(times_s).min() / self._search.cell_m))
-        rows, points_m = np.arange(len(times_s)), self._search.points_m
-        for least in (_EVIDENCE, *[_LATER_EVIDENCE] * (_MOST_PATHS - 1)):
-            if np.maximum(scores.max(axis=1) - _OWNED, 0).sum() + _FIX_EVIDENCE < least:
-                return
-            worth = np.maximum(scores - _FLOOR, 0) * loudness[:, None]
-            cells = best_path(worth.reshape(-1, *self._search.shape), reach)
-            heights = scores[rows, cells]
-            # Two places may be two talkers who take turns; a third between them shows a walk.
-            is_there = heights > np.maximum(_OWNED, _BEST * scores.max(axis=1))
-            moves = _count_places(points_m[cells[is_there]]) + self.is_walking > 2
-            moves = moves and worth[rows, cells].sum() > _GAIN * worth.sum(axis=0).max()
-            path = _Path(times_s, points_m[cells], heights, moves)
-            evidence = np.maximum(heights - _OWNED, 0).sum() + _FIX_EVIDENCE * bool(self._own(path))
-            if evidence < least:
-                return
-            if moves:
-                self._walked_s = times_s[-1]
-            yield path
-            scores[heights > _OWNED] = 0  # a frame is mostly one talker's, with its ghosts
-            for row in np.flatnonzero((heights <= _OWNED) & (loudness > 0)):
-                offsets_m = points_m - path.points_m[row]
-                scores[row, np.einsum("pk,pk->p", offsets_m, offsets_m) < _NEAR_M**2] = 0
-
-    def _own(self, path: _Path) -> list[Fix]:
-        recent = (fix for fix in self._sure if fix.time_s >= path.times_s[0])
-        return [fix for fix in recent if path.distance_m(fix) < _ON_PATH_M]
-
-    def _fixes(self, walk: _Path) -> list[Fix]:
-        """The fix for the window's middle, on a line through the path; none if it is silent."""
-        window_s, own = self._window.frame_times_s, self._own(walk)
-        frame_s, cell_m = float(window_s[1] - window_s[0]), self._search.cell_m
-        clear = np.flatnonzero((walk.heights > _HEARD) & (walk.times_s >= window_s[0]))
-        if not len(clear):
-            return []
-        middle_s = float(window_s.mean() + frame_s / 2)
-        times_s = np.r_[walk.times_s, [fix.time_s for fix in own]] - middle_s
-        points_m = np.vstack([walk.points_m, *(fix.position_m for fix in own)])
-        weights = np.minimum(np.maximum(walk.heights - _NOISE, 0.1) ** 2, _MOST_WEIGHT)
-        weights = np.r_[weights, [_FIX_WEIGHT] * len(own)] / (1 + (times_s / _REACH_S) ** 2) ** 2
-        line = fit_line(times_s, points_m, weights)
-        unheard_s = np.abs(walk.times_s - middle_s)[walk.heights > _OWNED].min()
-        site_m = max((fix.sigma_m for fix in own), default=0.2 * cell_m)
-        sigma_m = math.hypot(site_m, line.scatter_m / 2, _SWERVE_M_S * unheard_s)
-        strength = max([float(walk.heights[clear].max()), *(fix.strength for fix in own)])
-        covariance_m2 = np.diag(self._geometry.searched * sigma_m**2)
-        position_m = np.clip(line.at(0), *self._geometry.bounds_m)
-        return [Fix(position_m, covariance_m2, strength, middle_s, frame_s * len(window_s))]
+    def _fixes(self) -> list[Fix]:
+        """For the window's middle, of each walker that was heard in the window."""
+        times_s = self._window.frame_times_s
+        frame_s = float(times_s[1] - times_s[0])
+        middle_s, fixes = float(times_s.mean() + frame_s / 2), []
+        for walker in self._moving(times_s[0]):
+            position_m, velocity_m_s, spread_m = walker.at(middle_s)
+            if spread_m > _VAGUE_M:
+                continue
+            sigma_m = math.hypot(_SIGMA_M, self._site_m, spread_m)
+            fixes.append(
+                Fix(
+                    position_m=np.clip(position_m, *self._geometry.bounds_m),
+                    covariance_m2=np.diag(self._geometry.searched * sigma_m**2),
+                    strength=walker.strength,
+                    time_s=middle_s,
+                    duration_s=frame_s * len(times_s),
+                    walker=walker.key,
+                    velocity_m_s=velocity_m_s,
+                )
+            )
+        return fixes
 
 
-def _is_ghost(fix: Fix, paths: list[_Path], walks: list[_Path]) -> bool:
-    if fix.ambiguous:
-        return True
-    is_on_a_path = min(path.distance_m(fix) for path in paths) < _ON_PATH_M
-    return not is_on_a_path and min(walk.distance_m(fix) for walk in walks) < _GHOST_M
+def _is_brief(fix: Fix) -> bool:
+    return fix.duration_s < _LASTING_S or fix.ambiguous
 
 
-def best_path(worth: Floats, reach: int) -> Ints:
-    """Viterbi: the flat index, in each frame, of the path that gathers the most.
-
-    Parameters
-    ----------
-    worth : (n_frames, n_x, n_y, n_z)
-    reach
-        How many cells the path may move along each axis between two frames.
-
-    >>> best_path(np.eye(3)[:, :, None, None], 1)
-    array([0, 1, 2])
-    """
-    totals = worth.copy()
-    axes = [axis for axis, size in enumerate(worth.shape[1:]) if size > 1] * reach
-    for before, now in pairwise(totals):
-        around = before.copy()
-        for axis in axes:
-            wide = around.swapaxes(0, axis)
-            narrow = wide.copy()
-            np.maximum(wide[1:], narrow[:-1], out=wide[1:])
-            np.maximum(wide[:-1], narrow[1:], out=wide[:-1])
-        now += np.maximum(before, around - _STEP_PRICE)
-    cells = [np.array(np.unravel_index(totals[-1].argmax(), worth.shape[1:]))]
-    for total in totals[-2::-1]:
-        low = np.maximum(cells[-1] - reach, 0)
-        around = total[tuple(map(slice, low, cells[-1] + reach + 1))] - _STEP_PRICE
-        around[tuple(cells[-1] - low)] += _STEP_PRICE
-        cells.append(low + np.unravel_index(around.argmax(), around.shape))
-    return np.ravel_multi_index(tuple(np.array(cells[::-1]).T), worth.shape[1:])
-
-
-def _count_places(points_m: Floats) -> int:
-    """How many of a row of points lie clear of all before them."""
-    near = distances_m(points_m, points_m) < _ON_PATH_M
-    places: list[int] = []
-    for index in range(len(points_m)):
-        if not near[index, places].any():
-            places.append(index)
-    return len(places)
+def _distance_m(walker: Walker, fix: Fix) -> float:
+    return math.dist(walker.at(fix.time_s)[0], fix.position_m)

@@ -53,6 +53,11 @@ class Window:
     def is_full(self) -> bool:
         return len(self.slices) >= min(self._n_steps, _MOST_SLICES)
 
+    @property
+    def is_linked(self) -> bool:
+        """Whether two arrays share a clock."""
+        return len(np.unique(self._geometry.array_of_mic[self._locked])) > 1
+
     def push(self, step: Step) -> None:
         oldest_s = step.end_s - (self._n_steps - 0.5) * BLOCK_S
         self.slices = [part for part in self.slices if part.end_s > oldest_s]
@@ -87,14 +92,12 @@ class Window:
             part.spectra *= gains[:, None]
             part.cross = None
 
-    def frame(self, index: int) -> Correlations | None:
-        """Of one frame; None if its step, and the one that it reaches back into, hold no onset."""
+    def frame(self, index: int) -> Complexes | None:
+        """``(n_mics, n_freqs)``, zero for unlocked nodes; None if no onset is in or near it."""
         step, frame = divmod(index, len(self.slices[0].spectra))
         if not any(part.has_onsets for part in self.slices[max(0, step - (not frame)) : step + 1]):
             return None
-        return self._correlate(
-            self._correlator.cross_spectra([self.slices[step].spectra[frame]], self._n_pairs)
-        )
+        return self.slices[step].spectra[frame] * self._locked[:, None]
 
     def correlations(self) -> Correlations:
         """Of the whole window."""
