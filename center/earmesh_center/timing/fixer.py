@@ -45,8 +45,8 @@ class Fixer:
             covariance_m2=self._with_doubt(found, fit) if is_doubtful else fit.covariance_m2,
             strength=pick.score,
             time_s=float(weights @ frame_times_s / weights.sum()),
-            duration_s=spread(weights) * self._frame_s,
-            is_event=spread(found.activity) < _EVENT_FRAMES,
+            duration_s=float(weights.sum() ** 2 / (weights @ weights)) * self._frame_s,
+            is_event=found.n_frames < _EVENT_FRAMES,
             arrivals=arrivals,
             confirmed=confirmed,
             ambiguous=is_doubtful or fit.ambiguous,
@@ -70,12 +70,3 @@ class Fixer:
         self._pose_evidence = np.maximum(evidence - evidence.max(), -10)
         odds = POSE_PRIOR * (np.exp(self._pose_evidence) + 0.01)
         self._pose_prior = odds / odds.sum()
-
-
-def spread(weights: Floats) -> float:
-    """The number of equal weights that would be as even as these.
-
-    >>> spread(np.array([0.0, 3, 3, 0]))
-    2.0
-    """
-    return float(weights.sum() ** 2 / (weights @ weights))

@@ -18,7 +18,7 @@ from earmesh_center.timing.background import Background
 from earmesh_center.timing.beams import Beams
 from earmesh_center.timing.correlate import Correlator
 from earmesh_center.timing.fit import clock_sigmas_s
-from earmesh_center.timing.fixer import Fixer, spread
+from earmesh_center.timing.fixer import Fixer
 from earmesh_center.timing.follow import Follower
 from earmesh_center.timing.pairs import Pairs
 from earmesh_center.timing.pursuit import Found, Pursuit
@@ -145,6 +145,5 @@ class TimingModel:
     def _fix(self, found: Found) -> Fix:
         fix = self._fixer.fix(found, self._window.frame_times_s, self._clock_sigma_s)
         if self._options.learn and found.odds > 0:
-            fill = spread(found.activity) / len(found.activity)
-            self._background.hear(fix, fill, alone=not self._crowding)
+            self._background.hear(fix, found.fill, alone=not self._crowding)
         return fix

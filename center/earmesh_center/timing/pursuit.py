@@ -22,6 +22,7 @@ _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
 _NEAR_MISS, _MISS_PRICE = (-1.2, -5.0), 0.5  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
 _MOST_FLIPS, _CLEAR_SHARE = 2, 0.6
+_SPEECH_FILL = 0.5
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
 _HOPELESS_ODDS = -3.0  # below this, no moment of the window will be convincing either
@@ -40,6 +41,16 @@ class Found:
     activity: Floats  # (n_frames,), the share of each frame in its steered power
     is_brief: bool = False
     """It was located in one moment of the window, as a source that moves must be."""
+
+    @property
+    def n_frames(self) -> float:
+        """How many equally active frames would be as even as its own."""
+        return float(1 / (self.activity @ self.activity))
+
+    @property
+    def fill(self) -> float:
+        """The share of the window that it fills: under half for speech."""
+        return self.n_frames / len(self.activity)
 
 
 class Pursuit:
@@ -151,7 +162,7 @@ class Pursuit:
             return None
         nearest_m = distances_m(pick.point_m, taken_m).min(initial=np.inf)
         odds = log_odds(pick, rivals[0].pick.score if rivals else 0, nearest_m)
-        odds += _CROWD_ODDS * (len(rivals) > 1)
+        odds += _CROWD_ODDS * (sum(found.fill < _SPEECH_FILL for found in rivals) > 1)
         if not (pick.linked and pick.score > NOISE_SCORE and odds < _RECOGNISED_ODDS):
             return pick, odds
         apart_m = distances_m(self.echoes.places_m, taken_m).min(axis=1, initial=np.inf)
