@@ -21,6 +21,7 @@ from earmesh_center.timing.fit import clock_sigmas_s
 from earmesh_center.timing.fixer import Fixer
 from earmesh_center.timing.follow import Follower
 from earmesh_center.timing.pairs import Pairs
+from earmesh_center.timing.pick import APART_M
 from earmesh_center.timing.pursuit import Found, Pursuit
 from earmesh_center.timing.walks import Walks
 from earmesh_center.timing.window import Window
@@ -66,7 +67,9 @@ class TimingModel:
             heard = self._search()
             if self._options.window_s is not None:  # a whole take has no one time to follow
                 heard = self._walks.refine(heard)
-        self._latest = heard
+        before, self._latest = self._latest, heard
+        if before and not self._options.n_sources:
+            heard = [fix for fix in heard if not _is_stray(fix, heard, before)]
         self._background.fade()
         inside = [fix for fix in heard if self._area.holds(fix.position_m)]
         fixes = [fix for fix in inside if not self._background.holds(fix)]
@@ -147,3 +150,9 @@ class TimingModel:
         if self._options.learn and found.odds > 0:
             self._background.hear(fix, found.fill, alone=not self._crowding)
         return fix
+
+
+def _is_stray(fix: Fix, heard: list[Fix], before: list[Fix]) -> bool:
+    """Whether a doubtful fix stands beside a sure one for the first time, as most ghosts do."""
+    is_known = any(math.dist(fix.position_m, other.position_m) < APART_M for other in before)
+    return fix.ambiguous and not is_known and not all(other.ambiguous for other in heard)
