@@ -144,7 +144,7 @@ _PARTS: dict[str, Callable[[list[Floats], Rng, int], Iterator[str]]] = {
 @click.option("--dechorate", type=FOLDER, help="Also these measured rooms.")
 @click.option("--only", type=click.Choice([*_PARTS, "real"]), multiple=True)
 @click.option("--trials", type=click.IntRange(3), default=100, show_default=True)
-@click.option("--seed", type=click.IntRange(0), default=2000, show_default=True)
+@click.option("--seed", type=click.IntRange(0), default=2001, show_default=True)
 def command(
     speech_folder: Path, dechorate: Path | None, only: tuple[str, ...], trials: int, seed: int
 ) -> None:

@@ -17,11 +17,11 @@ from earmesh_protocol.arrays import Floats, Ints
 # The hypotheses about a site: how far off each array is, each microphone within it, and the odds.
 _ARRAY_ERRORS_M, _MIC_ERRORS_M, POSE_PRIOR = np.array(
     [
-        (0.001, 0.0, 0.5),
-        (0.01, 0.0005, 0.12),
-        (0.03, 0.001, 0.2),
-        (0.07, 0.003, 0.06),
-        (0.015, 0.007, 0.12),
+        (0.0003, 0.0, 0.72),
+        (0.01, 0.0005, 0.04),
+        (0.03, 0.001, 0.14),
+        (0.07, 0.003, 0.04),
+        (0.015, 0.007, 0.06),
     ]
 ).T
 _TURN_RAD_PER_M = 2.5  # an array that is 3 cm off is also about 4° off

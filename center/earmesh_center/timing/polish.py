@@ -1,13 +1,13 @@
 """Each microphone's own arrival time, and its polarity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from earmesh_center.geometry import Geometry
 from earmesh_center.timing.correlate import Correlations
 from earmesh_center.timing.interpolate import curves_around
-from earmesh_center.timing.pairs import Pairs
+from earmesh_center.timing.pairs import LAG_MARGIN, Pairs
 from earmesh_center.timing.pick import Pick
 from earmesh_protocol.arrays import Floats, Ints
 
@@ -18,6 +18,7 @@ _TAPER = np.exp(-0.5 * (np.arange(-_HALF, _HALF + 1) / _HALF) ** 2).astype(np.fl
 _NEWTON_FINE = 16
 _FLOOR = 0.03  # samples
 _SPREAD = 2.5  # echoes make errors this much larger than independent noise would
+_CLEAR_PEAK, _CLEAR_MARGIN = 5.0, 0.12
 _FLIP_GAIN, _FLIP_SCORE = 2.5, 10.0  # in deviations; noise alone reaches neither
 
 
@@ -67,6 +68,11 @@ class Polisher:
 
     def inversions(self, correlations: Correlations, pick: Pick) -> Floats | None:
         """``(n_mics,)``: -1 for the microphones that clearly fit better upside down, if any do."""
+        if (odd := self._odd_ones_out(correlations)) is not None:
+            return odd
+        # An array that is inverted as a whole shows only against the others.
+        is_between = np.arange(len(self._pairs)) >= self._pairs.n_within
+        pick = replace(pick, judges=pick.judges * is_between)
         summed = self._mic_curves(correlations, pick)
         if (summed.max(axis=1) + summed.min(axis=1)).min() >= 0:
             return None
@@ -81,6 +87,19 @@ class Polisher:
         if free < 1.03 * _climb(matrix, may_flip=False)[0] + _FLIP_GAIN * noise:
             return None
         return (signs if signs.sum() >= 0 else -signs).astype(np.float32)
+
+    def _odd_ones_out(self, correlations: Correlations) -> Floats | None:
+        """The flips that make the peaks within arrays beat the troughs, wherever the sound is."""
+        pairs, within = self._pairs, slice(self._pairs.n_within)
+        near = correlations.values[within, pairs.max_lag - LAG_MARGIN : pairs.max_lag + LAG_MARGIN]
+        peaks, troughs = near.max(axis=1, initial=0), -near.min(axis=1, initial=0)
+        is_clear = np.maximum(peaks, troughs) ** 2 > _CLEAR_PEAK**2 * correlations.power[within]
+        margins = is_clear * (peaks - troughs) / (peaks + troughs + 1e-20)
+        signs = np.ones(len(self._either), np.float32)
+        while (votes := self._either[:, within] @ margins).min() < -_CLEAR_MARGIN:
+            signs[worst := votes.argmin()] *= -1
+            margins[self._either[worst, within] > 0] *= -1
+        return signs if signs.min() < 0 else None
 
     def _pair_curves(self, correlations: Correlations, pick: Pick, reach: int) -> Floats:
         lags = self._pairs.lags(np.rint(pick.times * _FINE).astype(np.intp))

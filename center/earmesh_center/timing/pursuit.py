@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from earmesh_center.geometry import Geometry, distances_m
-from earmesh_center.options import LONG_WINDOW_S
 from earmesh_center.solvers.problem import Solver
 from earmesh_center.timing.belief import GHOST_SCORE, NOISE_SCORE, SURE_ODDS, log_odds
 from earmesh_center.timing.correlate import Correlations
@@ -21,7 +20,7 @@ from earmesh_protocol.arrays import Floats
 _OWNED = 2.8  # deviations of coherence at which a cell is half taken out
 _NEAR_MISS, _MISS_PRICE = (-1.2, -5.0), 0.5  # after fewer than two sources, and after more
 _CROWD_ODDS = 1.8  # a room with two talkers likely holds a third, and each has fewer cells
-_MOST_FLIPS, _CLEAR_SHARE = 2, 0.6
+_MOST_FLIPS, _CLEAR_SHARE = 3, 0.5
 _SPEECH_FILL = 0.5
 _MOMENT_S = 0.06  # either way; a walker moves 6 cm in it
 _STILL_ODDS = 6.0  # a whole window that is this sure needs no second opinion
@@ -95,14 +94,13 @@ class Pursuit:
         lasting = [found for found in before if not found.is_brief]
         walking = walking or len(lasting) < len(before)
         hope = min(least_odds, _HOPELESS_ODDS) if walking or not before else least_odds
-        is_long = np.ptp(self._window.frame_times_s) > LONG_WINDOW_S
-        if before and is_long:
+        if before and self._window.is_long:
             return self._measure(self._window.residual(free), before, free, least_odds)
         if before:
             found = self._measure(self._window.residual(free), lasting, free, hope)
         else:
             found = self._first(free, hope)
-        still_odds = _NEAR_MISS[0] if is_long else _STILL_ODDS
+        still_odds = _NEAR_MISS[0] if self._window.is_long else _STILL_ODDS
         if found and found.pick.linked and (walking or found.odds < still_odds):
             to_beat = max(found.odds, least_odds) + (0 if walking else _BRIEF_PRICE)
             found = self._in_moment(self._moment(found.activity), before, free, to_beat) or found
@@ -112,22 +110,21 @@ class Pursuit:
         """The whole window's strongest source, which also shows each microphone's polarity."""
         correlations = self._window.correlations()
         judged = self._judge(correlations, [], least_odds)
-        flips = np.ones_like(self.polarity)
+        on_trial = np.ones_like(self.polarity)  # the flips since the last that were kept
         flipped, rejudged = correlations, judged
         for _ in range(_MOST_FLIPS):
             signs = rejudged and self.polisher.inversions(flipped, rejudged[0])
             if signs is None:
                 break
-            flips *= signs
+            on_trial *= signs
             self._window.scale(signs)
             flipped = self._window.correlations()
             rejudged = self._judge(flipped, [], least_odds)
-        if rejudged is not judged:
-            bearings = rejudged and rejudged[0].bearings
-            if rejudged and rejudged[1] > 0 and (not bearings or bearings.share > _CLEAR_SHARE):
-                self.polarity, correlations, judged = self.polarity * flips, flipped, rejudged
-            else:  # it was no sound through the air that the flips fitted
-                self._window.scale(flips)
+            if judged and rejudged and _is_clearer(*rejudged, judged[0]):
+                self.polarity, correlations, judged = self.polarity * on_trial, flipped, rejudged
+                on_trial = np.ones_like(on_trial)
+        if on_trial.min() < 0:
+            self._window.scale(on_trial)
         return judged and self._found(correlations, *judged, free, least_odds)
 
     def _moment(self, weights: Floats) -> Floats:
@@ -185,3 +182,9 @@ class Pursuit:
         evidence, coherence = self._window.coherence(polished.times, heard, free)
         activity = np.vecdot(evidence, free * free).astype(float).clip(1e-9)
         return Found(pick, polished, odds, correlations, coherence, activity / activity.sum())
+
+
+def _is_clearer(pick: Pick, odds: float, before: Pick) -> bool:
+    """Whether flips have brought out a sound that came through the air."""
+    has_bearings = not pick.bearings or pick.bearings.share > _CLEAR_SHARE
+    return odds > 0 and has_bearings and pick.score > 1.05 * before.score

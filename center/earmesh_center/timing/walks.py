@@ -27,7 +27,7 @@ _WALKING_S = 2.5
 _TIMELY_S = 0.15
 _UNHEARD_S = 0.7  # after this, an onset may be the walker's from a place it is not sought at
 _STARTLING = 3.0  # times the mean energy; such a frame that no walker explains needs a search
-_SIGMA_M, _VAGUE_M = 0.03, 0.19
+_SIGMA_M, _VAGUE_M = 0.03, 0.25
 
 
 class Walks:

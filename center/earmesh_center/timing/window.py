@@ -8,6 +8,7 @@ import numpy as np
 
 from earmesh_center.geometry import Geometry
 from earmesh_center.model import Step
+from earmesh_center.options import LONG_WINDOW_S
 from earmesh_center.timing.correlate import Correlations, Correlator, phasors
 from earmesh_center.timing.pairs import Pairs
 from earmesh_protocol.arrays import Bools, Complexes, Floats, Ints
@@ -38,6 +39,7 @@ class Window:
     ) -> None:
         self._geometry, self._pairs, self._correlator = geometry, pairs, correlator
         self._n_steps = n_steps or math.inf
+        self.is_long = self._n_steps * BLOCK_S > LONG_WINDOW_S
         self.slices: list[Slice] = []
         self.frame_times_s = np.zeros(0)
         """``(n_frames,)``: centres on the common clock."""
