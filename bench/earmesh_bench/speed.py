@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import chdir, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -100,7 +101,7 @@ def _scenes(speech: list[Floats], rng: np.random.Generator) -> Iterator[tuple[st
         "one talker in 3-D": (space, talkers(space, 1), Options()),
         "one talker, 32 nodes in 20 x 20 m": (hall, talkers(hall, 1), Options()),
         "a known signal": (SITE, beacon, known),
-        "the fingerprint model": (SITE, beacon, Options(None, 1, known.references, "fingerprint")),
+        "the fingerprint model": (SITE, beacon, replace(known, model="fingerprint")),
     }
     for title, case in cases.items():
         yield f"Center, each step: {title}", f"{_center_ms(*case):.2f} ms"
