@@ -1,3 +1,4 @@
+import math
 import re
 from pathlib import Path
 
@@ -36,4 +37,5 @@ def test_the_example_of_the_python_api_runs():
     (example,) = re.findall(r"(?s)```python\n(.+?)```", (ROOT / "docs/locating.md").read_text())
     names = {}
     exec(example, names)
-    assert names["source"].sigma < 0.02
+    source = names["source"]
+    assert math.dist((source.x, source.y), (2, 3)) < min(0.01, 2.45 * source.sigma)

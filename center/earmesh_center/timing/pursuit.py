@@ -91,11 +91,11 @@ class Pursuit:
         self, before: list[Found], free: Floats, least_odds: float, walking: bool
     ) -> Found | None:
         """The likelier of a source that stands still, and one that holds for a moment only."""
+        if before and self._window.is_long:
+            return self._measure(self._window.residual(free), before, free, least_odds)
         lasting = [found for found in before if not found.is_brief]
         walking = walking or len(lasting) < len(before)
         hope = min(least_odds, _HOPELESS_ODDS) if walking or not before else least_odds
-        if before and self._window.is_long:
-            return self._measure(self._window.residual(free), before, free, least_odds)
         if before:
             found = self._measure(self._window.residual(free), lasting, free, hope)
         else:
