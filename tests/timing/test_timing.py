@@ -177,3 +177,12 @@ def test_a_talker_outside_the_area_leaves_no_ghost_in_it(rng):
     assert sources_in(outside) == ()
     found_m = places_of(sources_in(replace(inside, audio=inside.audio + outside.audio)))
     np.testing.assert_allclose(found_m, inside.truth_m, atol=0.02)
+
+
+@pytest.mark.parametrize("seed", [7, 9, 15, 28, 34])
+def test_hum_that_switches_on_in_every_channel_is_no_source(seed):
+    rng = np.random.default_rng(seed)
+    audio = rng.standard_normal((4 * RATE_HZ, 12), np.float32)
+    start = rng.integers(20_000, 30_000)
+    audio[start:] += (3, 10, 30)[seed % 3] * signals.hum(3)[: len(audio) - start, None]
+    assert not any(line.sources for line in earmesh.locate(SITE, audio / 1000, RATE_HZ))

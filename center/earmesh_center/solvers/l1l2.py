@@ -49,8 +49,11 @@ def l1l2(problem: Problem) -> tuple[Numbers, bool]:
         return colour(equations.adjoint(misfit.reshape(data.shape)), root.T).ravel()
 
     dtype = equations.correlations.dtype
+    operator = LinearOperator((data.size, math.prod(shape)), forward, adjoint, dtype=dtype)
+    # SPGL1 calls `numpy.isreal(operator).all()`, which from NumPy 2.5 on needs this attribute.
+    vars(operator)["imag"] = np.float64(dtype.kind == "c")
     inputs, _, _, report = spgl1.spgl1(
-        LinearOperator((data.size, math.prod(shape)), forward, adjoint, dtype=dtype),
+        operator,
         data.ravel().astype(dtype),
         sigma=noise_of(problem) * math.sqrt(equations.energy),
         iter_lim=problem.max_steps,

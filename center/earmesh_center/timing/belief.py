@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from earmesh_center.timing.pick import GHOSTS_M, Pick
 
 SURE_ODDS = 3.0
@@ -13,7 +15,9 @@ GHOST_SCORE = 10.0
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 _BY_WIRE = 1.25  # a sound that fits no delay this much better than its place did not come by air
-_LEAST_SHARE = 0.35
+# A click on all wires at once fits the middle of the room, but no bearing points there.
+_LEAST_SHARE, _FAIR_SHARE, _FAIR_BEARINGS = 0.35, 0.6, 4.5
+_AT_ONCE = 20  # samples
 _FOCUS_M, _TIE = 1.0, 0.84
 
 
@@ -47,5 +51,7 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
             odds = min(odds, 1.0)
     common_mode = max(bearings.common_mode if bearings else 1, 1)
     odds -= 10 * math.log(common_mode)
-    is_wired = bearings and (common_mode > _BY_WIRE or bearings.share < _LEAST_SHARE)
+    is_wired = common_mode > _BY_WIRE or bool(bearings and bearings.share < _LEAST_SHARE)
+    if bearings and bearings.share < _FAIR_SHARE and np.ptp(pick.times) < _AT_ONCE:
+        is_wired |= bearings.score < min(_FAIR_BEARINGS, 0.3 * score)
     return odds if score > NOISE_SCORE and not is_wired else min(odds, -6)
