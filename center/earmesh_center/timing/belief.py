@@ -15,7 +15,6 @@ GHOST_SCORE = 10.0
 NOISE_SCORE = 7.2
 """Independent noise scores 4.1 ± 0.5 at its best place, and stays below this for hours."""
 _BY_WIRE = 1.25  # a sound that fits no delay this much better than its place did not come by air
-# A click on all wires at once fits the middle of the room, but no bearing points there.
 _LEAST_SHARE, _FAIR_SHARE, _FAIR_BEARINGS = 0.35, 0.6, 4.5
 _AT_ONCE = 20  # samples
 _FOCUS_M, _TIE = 1.0, 0.84
@@ -49,9 +48,16 @@ def log_odds(pick: Pick, strongest_score: float, nearest_m: float) -> float:
         is_near = pick.rival_m is not None and math.dist(pick.rival_m, pick.point_m) < _FOCUS_M
         if is_near and pick.rival_share > _TIE:  # a source and its ghost, in either order
             odds = min(odds, 1.0)
-    common_mode = max(bearings.common_mode if bearings else 1, 1)
-    odds -= 10 * math.log(common_mode)
-    is_wired = common_mode > _BY_WIRE or bool(bearings and bearings.share < _LEAST_SHARE)
-    if bearings and bearings.share < _FAIR_SHARE and np.ptp(pick.times) < _AT_ONCE:
-        is_wired |= bearings.score < min(_FAIR_BEARINGS, 0.3 * score)
-    return odds if score > NOISE_SCORE and not is_wired else min(odds, -6)
+    odds -= 10 * math.log(max(bearings.common_mode if bearings else 1, 1))
+    return odds if score > NOISE_SCORE and not _came_by_wire(pick) else min(odds, -6)
+
+
+def _came_by_wire(pick: Pick) -> bool:
+    """A click on all channels at once fits the middle of the room, but no bearing points there."""
+    bearings = pick.bearings
+    if bearings is None:
+        return False
+    if bearings.common_mode > _BY_WIRE or bearings.share < _LEAST_SHARE:
+        return True
+    is_faint = bearings.score < min(_FAIR_BEARINGS, 0.3 * max(pick.score, 1))
+    return is_faint and bearings.share < _FAIR_SHARE and bool(np.ptp(pick.times) < _AT_ONCE)
