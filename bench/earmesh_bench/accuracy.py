@@ -17,13 +17,11 @@ from earmesh_bench.takes import Take
 from earmesh_center.clock.base import ClockMap, Clocks, SharedClock
 from earmesh_center.geometry import distances_m
 from earmesh_center.options import Options
+from earmesh_center.timing.fit import R95
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.messages import Source
 from earmesh_sim.scene import box_site
-
-R95 = 2.448
-"""The radius of the 95% region in a plane, in sigmas."""
 
 Rng = np.random.Generator
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from earmesh.takes import locate
 from earmesh_bench.cases import FOLDER, Errors, excerpt, read_speech
+from earmesh_center.timing.fit import R95
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.messages import Location
@@ -77,6 +78,6 @@ def command(speech: Path, trials: int) -> None:
         n_ids = np.median([len({s.id for line in walk for s in line.sources}) for _, walk in walks])
         click.echo(f"lines with a source: {len(pairs) / len(lines):.0%}; ids a walk: {n_ids:g}")
         click.echo(f"RMSE {errors.rmse_m:.3f} m, {errors}")
-        click.echo(f"within 2.45 sigma: {np.mean(errors_m < 2.45 * sigmas_m):.0%}")
+        click.echo(f"within 2.45 sigma: {np.mean(errors_m < R95 * sigmas_m):.0%}")
     kept = sum(_keeps_ids(clips, _SEED + trial) for trial in range(2 * trials))
     click.echo(f"crossings in which both keep their ids: {kept} of {2 * trials}")

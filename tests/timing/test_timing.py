@@ -7,8 +7,9 @@ import pytest
 import earmesh
 from earmesh.takes import Take
 from earmesh_bench import takes
-from earmesh_bench.accuracy import R95, error_m, hits, places_of, sources_in
+from earmesh_bench.accuracy import error_m, hits, places_of, sources_in
 from earmesh_center.options import Options
+from earmesh_center.timing.fit import R95
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Node
 from earmesh_sim import signals

@@ -15,6 +15,7 @@ from earmesh_center.options import Options
 from earmesh_center.solvers import SOLVERS, Dictionary, Problem, Solver
 from earmesh_center.solvers.equations import Numbers
 from earmesh_center.solvers.problem import solver
+from earmesh_center.timing.fit import R95
 from earmesh_protocol.arrays import Bools, Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.site import Room, Site
@@ -110,7 +111,7 @@ def _windows(site: Site, cases: list[setups.Trial]) -> str:
     if not fixes:
         return "default window: no fix"
     errors_m, sigmas_m = np.transpose(fixes)
-    inside = np.mean(errors_m <= accuracy.R95 * sigmas_m)
+    inside = np.mean(errors_m <= R95 * sigmas_m)
     return (
         f"default window: {len(fixes) / len(cases):.1f} fixes a take, "
         f"median {np.median(errors_m):.3f} m, {inside:.0%} within the 95% region"

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from earmesh_center.solvers.equations import power
 from earmesh_center.spectral import frames
 from earmesh_center.spectral.lattice import LOWEST_HZ, greens, image_model, lattice_of
 from earmesh_center.spectral.recovery import BLOCK_BINS, in_blocks, recover, speech_ar
+from earmesh_center.timing.fit import R95
 from earmesh_protocol.arrays import Floats
 from earmesh_protocol.constants import RATE_HZ
 from earmesh_protocol.messages import Source
@@ -31,7 +31,6 @@ LAYOUTS = ("ad hoc", "compact")
 PAPER_SOLVERS: tuple[SolverName, ...] = ("iht", "l1l2", "bsbl")
 _COMPACT_RADIUS_M = 0.1
 _FOUND_M = 0.2
-_R95 = math.sqrt(-2 * math.log(0.05))  # the 95% radius in the plane, in deviations
 _SEED = 2014
 
 
@@ -227,7 +226,7 @@ def count_unknown(speech: list[Floats], trials: int) -> None:
         print(
             f"{solver:6}{count:3} talkers: recall {np.mean(founds):.1%},"
             f" precision {np.mean(errors_m < _FOUND_M):.1%}, median {np.median(errors_m):.3f} m,"
-            f" in the 95% region {np.mean(errors_m < _R95 * sigmas_m):.1%},"
+            f" in the 95% region {np.mean(errors_m < R95 * sigmas_m):.1%},"
             f" {np.mean(spents_s):.3f} s of CPU a second"
         )
 

@@ -33,7 +33,8 @@ _LINE_M = 0.1  # microphones this close to a line have a mirror image
 _OTHER_PLACE_M, _OTHER_ODDS = 0.35, 0.1
 _MOST_STEPS = 8
 _RADII = np.geomspace(1e-4, 100, 160)[:, None]
-_R95 = 2.4477  # the 95% radius of a round normal distribution in the plane, in deviations
+R95 = 2.4477
+"""The 95% radius of a round normal distribution in the plane, in deviations."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,4 +184,4 @@ def mixture(covariances_m2: Floats, weights: Floats) -> Floats:
     outside = np.exp(-0.5 * _RADII**2 / sizes_m2) @ weights
     radius_m = np.interp(-0.05, -outside, _RADII[:, 0])
     shape = (weights / sizes_m2) @ covariances_m2.reshape(-1, 9)
-    return shape.reshape(3, 3) * (radius_m / _R95) ** 2
+    return shape.reshape(3, 3) * (radius_m / R95) ** 2
